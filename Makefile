@@ -1,0 +1,1 @@
+include $(wildcard make/*.mk)

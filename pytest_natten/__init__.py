@@ -1,0 +1,1 @@
+"""Checks, gates and meters for PyTorch custom ops."""

@@ -1,0 +1,1 @@
+"""Every use of a private torch API in `pytest_natten` sits in this package."""

@@ -1,0 +1,1 @@
+"""Options, hooks and fixtures of the gates and meters."""

@@ -1,0 +1,3 @@
+"""The `natten` entry point."""
+
+pytest_plugins = ["pytest_natten.gates.plugin"]
