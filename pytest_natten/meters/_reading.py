@@ -1,0 +1,105 @@
+"""What the meters share: tables, inline expectations, and running a backward pass."""
+
+import dataclasses
+import inspect
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from pytest_natten._torch_private.meters_dispatch import tensors_in
+
+
+class Reading:
+    """A meter's result. It prints as a table, which can be kept in a test as an inline expectation."""
+
+    def table(self) -> str:
+        raise NotImplementedError
+
+    def __str__(self) -> str:
+        return self.table()
+
+    def assert_expected(self, expected: str) -> None:
+        """Compares the table with a string literal, which `--natten-accept` rewrites."""
+        __tracebackhide__ = True
+        import expecttest
+
+        if not isinstance(expected, str):
+            raise TypeError(
+                f'assert_expected takes the table as a string literal (start with ""), not {expected!r}'
+            )
+        actual = self.table() + "\n"
+        if textwrap.dedent(expected).strip() == actual.strip():
+            actual = expected
+        expecttest.assert_expected_inline(actual, expected, skip=1)
+
+
+def format_table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
+    """The first `left` columns are set flush left, the others flush right. An empty row is a blank line."""
+    widths = [max(map(len, column)) for column in zip(*filter(None, rows), strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(widths[i]) if i < left else cell.rjust(widths[i]) for i, cell in enumerate(row)
+        ).rstrip()
+        for row in rows
+    )
+
+
+def check_callable(meter: str, fn: object) -> None:
+    if not callable(fn):
+        raise TypeError(
+            f"{meter} takes a function or module and then its arguments, not a {type(fn).__name__}"
+        )
+
+
+def module_of(fn: Callable[..., Any] | None) -> torch.nn.Module | None:
+    owner = fn.__self__ if inspect.ismethod(fn) else fn
+    return owner if isinstance(owner, torch.nn.Module) else None
+
+
+def all_tensors(value: Any) -> list[torch.Tensor]:
+    """The tensors in nested containers and dataclasses."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [tensor for part in value for tensor in all_tensors(part)]
+    return tensors_in(value)
+
+
+def run_backward(output: Any) -> None:
+    """The backward pass from every output to every leaf. No `.grad` is changed."""
+    roots = [tensor for tensor in all_tensors(output) if tensor.requires_grad]
+    if not roots:
+        raise ValueError(
+            "there is no backward pass: no output requires grad. Give an input or a parameter "
+            "requires_grad=True, and call this outside no_grad and inference_mode."
+        )
+    leaves, reentrant = _leaves(roots)
+    seeds = [torch.ones_like(root) for root in roots]
+    if not reentrant:
+        torch.autograd.grad(roots, leaves, seeds, allow_unused=True)
+        return
+    # Reentrant checkpoints refuse autograd.grad, and hide their parameters from the graph.
+    before = [leaf.grad for leaf in leaves]
+    try:
+        for leaf in leaves:
+            leaf.grad = None
+        torch.autograd.backward(roots, seeds)
+    finally:
+        for leaf, grad in zip(leaves, before, strict=True):
+            leaf.grad = grad
+
+
+def _leaves(roots: list[torch.Tensor]) -> tuple[list[torch.Tensor], bool]:
+    pending = [torch.autograd.graph.get_gradient_edge(root).node for root in roots]
+    seen = set(pending)
+    while pending:
+        for node, _ in pending.pop().next_functions:
+            if node is not None and node not in seen:
+                seen.add(node)
+                pending.append(node)
+    leaves = [node.variable for node in seen if hasattr(node, "variable")]
+    return leaves, any(node.name() == "CheckpointFunctionBackward" for node in seen)

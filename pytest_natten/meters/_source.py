@@ -1,0 +1,94 @@
+"""Finds the user's place in a stack, and names it in a way that survives moving or reformatting it."""
+
+import ast
+import functools
+import linecache
+import re
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from traceback import FrameSummary
+
+_PACKAGE = Path(__file__).parent.parent
+_OURS = [_PACKAGE / name for name in ("meters", "gates", "_torch_private")]
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
+_RUNNERS = ("_pytest/", "pluggy/", "xdist/", "execnet/", "pytest/")
+
+
+def installed_path(file: str) -> str | None:
+    """The path below site-packages, if the file lies there."""
+    found = re.fullmatch(r".*/(?:site|dist)-packages/(.+)", Path(file).as_posix())
+    return found and found[1]
+
+
+def _is_machinery(file: str) -> bool:
+    path = Path(file)
+    if file.startswith(("<pytest_natten", "<frozen", "<eval_with_key")):
+        return True
+    if any(path.is_relative_to(folder) for folder in [*_OURS, sys.modules["torch"].__path__[0]]):
+        return True
+    installed = installed_path(file)
+    return installed.startswith(_RUNNERS) if installed else path.is_relative_to(_STANDARD_LIBRARY)
+
+
+def blame(traced: Sequence[FrameSummary]) -> tuple[FrameSummary, FrameSummary | None]:
+    """The innermost frame outside torch and, if that is in an installed package, the project's call to it."""
+    frames = [*traceback.extract_stack(), *traced]
+    candidates = [frame for frame in reversed(frames) if not _is_machinery(frame.filename)]
+    if not candidates:
+        return frames[-1], None
+    in_project = next((frame for frame in candidates if not installed_path(frame.filename)), None)
+    return candidates[0], None if in_project is candidates[0] else in_project
+
+
+@dataclass(frozen=True)
+class Statement:
+    function: str
+    code: str
+    occurrence: int = 1  # among the function's statements with the same code
+
+
+def _statements(node: ast.AST, scope: tuple[str, ...]) -> Iterator[tuple[ast.stmt, tuple[str, ...]]]:
+    for child in ast.iter_child_nodes(node):
+        named = isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
+        inner = (*scope, child.name) if named else scope  # type: ignore[attr-defined]
+        if isinstance(child, ast.stmt):
+            yield child, inner
+        if not isinstance(child, ast.expr):
+            yield from _statements(child, inner)
+
+
+@functools.lru_cache(maxsize=32)
+def _parsed(source: str) -> list[tuple[ast.stmt, tuple[str, ...]]]:
+    try:
+        return list(_statements(ast.parse(source), ()))
+    except (SyntaxError, ValueError):
+        return []
+
+
+def _header(node: ast.stmt) -> str:
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        return f"{'class' if isinstance(node, ast.ClassDef) else 'def'} {node.name}"
+    return ast.unparse(node).partition("\n")[0]
+
+
+def _first_line(node: ast.stmt) -> int:
+    return min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
+
+
+def statement_at(file: str, line: int, function: str) -> Statement:
+    """`function` is the name to use where the source cannot be read."""
+    linecache.checkcache(file)
+    statements = _parsed("".join(linecache.getlines(file)))
+    around = [
+        (node, scope) for node, scope in statements if _first_line(node) <= line <= (node.end_lineno or 0)
+    ]
+    if not around:
+        return Statement(function, linecache.getline(file, line).strip())
+    node, scope = next((entry for entry in around if entry[0].lineno == line), around[-1])
+    code = _header(node)
+    twins = [other for other, other_scope in statements if other_scope == scope and _header(other) == code]
+    return Statement(".".join(scope) or "<module>", code, twins.index(node) + 1)
