@@ -1,0 +1,93 @@
+"""Turns what callers write into what the ops take. The ops check sizes; this checks types."""
+
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+Sizes = int | Sequence[int]
+Flags = bool | Sequence[bool]
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def shown(value: Any) -> Any:
+    """`value` with its traced sizes fixed: Dynamo drops the text of an error that formats a dynamic one."""
+    if isinstance(value, list | tuple):
+        return tuple(shown(entry) for entry in value)
+    return operator.index(value) if type(value) in (int, torch.SymInt) else value
+
+
+def is_size(value: object) -> bool:
+    return isinstance(value, int | torch.SymInt) and not isinstance(value, bool)
+
+
+def is_flags(value: object) -> bool:
+    if isinstance(value, bool):
+        return True
+    return _is_sequence(value) and all(isinstance(entry, bool) for entry in value)  # type: ignore[attr-defined]
+
+
+def _is_sequence(value: object) -> bool:
+    return isinstance(value, tuple | list) or (isinstance(value, Sequence) and not isinstance(value, str))
+
+
+def _size(name: str, entry: Any, whole: Any) -> int:
+    if is_size(entry):
+        return entry
+    if isinstance(entry, bool) or not hasattr(entry, "__index__"):  # which NumPy's integers have
+        advice = ""
+        if name == "dilation" and isinstance(whole, str):
+            advice = ". NATTEN 0.14.4 read a string as max(min(map size) // kernel_size, 1): pass that number"
+        raise TypeError(
+            f"{name} must be an int or one int per space axis, got {name}={shown(whole)!r}{advice}"
+        )
+    return operator.index(entry)
+
+
+def sizes_per_axis(name: str, value: Any, rank: int) -> tuple[int, ...]:
+    """None stands for 1, except as a kernel size."""
+    if type(value) is int:
+        return (value,) * rank
+    if value is None and name != "kernel_size":
+        return (1,) * rank
+    if _is_sequence(value):
+        return tuple([entry if type(entry) is int else _size(name, entry, value) for entry in value])
+    return (_size(name, value, value),) * rank
+
+
+def flags_per_axis(value: Any, rank: int) -> tuple[bool, ...]:
+    if value is None or type(value) is bool:
+        return (bool(value),) * rank
+    if not is_flags(value):
+        raise TypeError(
+            f"is_causal must be a bool or one bool per space axis, got is_causal={shown(value)!r}"
+        )
+    return tuple(value)
+
+
+def require_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.is_nested:
+        raise NotImplementedError(f"{name} is a nested tensor: call natten on each of {name}.unbind()")
+
+
+def for_rank(rank: int, name: str, generic: Callable[Concatenate[int, _P], _R]) -> Callable[_P, _R]:
+    """`generic` with its first argument fixed, as the public function `name` (dotted, with its module)."""
+
+    def function(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        return generic(rank, *args, **kwargs)
+
+    function.__module__, _, function.__name__ = name.rpartition(".")
+    function.__qualname__ = function.__name__
+    function.__doc__ = generic.__doc__
+    # Dynamo counts recompiles per code object, so each function needs its own.
+    function.__code__ = function.__code__.replace(co_name=function.__name__)
+    signature = inspect.signature(generic)
+    function.__signature__ = signature.replace(parameters=list(signature.parameters.values())[1:])  # type: ignore[attr-defined]
+    return function

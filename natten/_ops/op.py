@@ -1,0 +1,177 @@
+"""One `torch.library` op with all its registrations."""
+
+import abc
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from natten._torch_private import (
+    autograd_is_idle,
+    autograd_kernel,
+    below_autograd,
+    hidden_from_dynamo,
+    is_exporting_to_onnx,
+    is_jit_tracing,
+    without_dispatch_key,
+)
+
+_LIBRARY = torch.library.Library("natten", "DEF")
+_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+_NOT_DENSE = ("NestedTensorCPU", "NestedTensorCUDA", "Sparse", "SparseCsr", "MkldnnCPU")
+
+
+class Layout(NamedTuple):
+    """The two axes along which an op works independently, which vmap and sharding rely on."""
+
+    batch: int | None
+    heads: int
+
+
+HEADS_LAST = Layout(batch=0, heads=-2)
+LOGSUMEXP = Layout(batch=0, heads=-1)
+HEADS_FIRST = Layout(batch=0, heads=1)
+BIAS = Layout(batch=None, heads=0)
+
+
+class Result(NamedTuple):
+    layout: Layout
+    sized_like: int  # the argument that has this result's batch size and head count
+
+
+class Op(abc.ABC):
+    """Defines `torch.ops.natten.<name>` on construction. Tensor arguments come first in the schema."""
+
+    schema: ClassVar[str]
+    layouts: ClassVar[tuple[Layout, ...]]  # one per tensor argument
+    follows_autocast: ClassVar[bool] = True
+    # The op in differentiable ATen ops, for ONNX.
+    decompose: Callable[..., Any] | None = None
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        _LIBRARY.define(name + self.schema, tags=(torch.Tag.pt2_compliant_tag,))
+        packet = getattr(torch.ops.natten, name)
+        self.overload = packet.default
+        hidden_from_dynamo(type(self).kernel)
+        _LIBRARY.impl(name, self.kernel, "CompositeExplicitAutograd")
+        for key in _NOT_DENSE:
+            for device in ("CPU", "CUDA") if key.startswith("Sparse") else ("",):
+                _LIBRARY.impl(name, _refuse_layout, key + device)
+        self._record = autograd_kernel(self.overload, name.title().replace("_", ""), self)
+        _LIBRARY.impl(name, self._autograd_kernel, "Autograd", with_keyset=True)
+        for device in _AUTOCAST_DEVICES if self.follows_autocast else ():
+            _LIBRARY.impl(name, self._autocast_kernel(device), f"Autocast{device.upper()}")
+        torch.library.register_fake(self.overload, self.fake, lib=_LIBRARY)
+        torch.library.register_vmap(self.overload, self._vmap, lib=_LIBRARY)
+        register_flop_formula(packet)(self.flops)
+
+    @abc.abstractmethod
+    def kernel(self, *args: Any, **kwargs: Any) -> Any:
+        """Validate, allocate, and run the back end."""
+
+    @abc.abstractmethod
+    def fake(self, *args: Any, **kwargs: Any) -> Any:
+        """Validate and allocate."""
+
+    @abc.abstractmethod
+    def flops(self, *args: Any, **kwargs: Any) -> int:
+        """Count from the arguments, with shapes in place of tensors."""
+
+    @abc.abstractmethod
+    def results(self, args: Sequence[Any]) -> tuple[Result | None, ...]:
+        """Describe each result of this call; None stands for an empty placeholder."""
+
+    @abc.abstractmethod
+    def save(self, ctx: Any, result: Any, *args: Any, **kwargs: Any) -> None:
+        """Keep what `backward` and `jvp` need."""
+
+    @abc.abstractmethod
+    def backward(self, ctx: Any, *grads: Any, **kwargs: Any) -> Sequence[Tensor | None]:
+        """The gradients of the leading arguments. At least one of `grads` is a tensor."""
+
+    @abc.abstractmethod
+    def jvp(self, ctx: Any, *tangents: Any, **kwargs: Any) -> Any:
+        """The tangents of the results."""
+
+    def __call__(self, *args: Any) -> Any:
+        """Call the op, past its Autograd kernel when that would have nothing to do."""
+        if torch.compiler.is_compiling():
+            return self.overload(*args)
+        if type(args[0]) is not Tensor:
+            _admit_subclass(args[0])
+        elif is_jit_tracing():
+            if self.decompose is not None and is_exporting_to_onnx():
+                return self.decompose(*args)
+        elif autograd_is_idle():
+            with below_autograd():
+                return self.overload(*args)
+        return self.overload(*args)
+
+    @hidden_from_dynamo
+    def _autograd_kernel(self, keyset: Any, *args: Any) -> Any:
+        if type(args[0]) is not Tensor:
+            _admit_subclass(args[0])
+            if self.decompose is not None and is_exporting_to_onnx():
+                return self.decompose(*args)
+        return self._record(keyset, *args)
+
+    def _autocast_kernel(self, device: str) -> Callable[..., Any]:
+        autocast_off = without_dispatch_key(f"Autocast{device.upper()}")
+
+        @hidden_from_dynamo
+        def kernel(*args: Any) -> Any:
+            with autocast_off():
+                return self.overload(*(autocast(arg, device) for arg in args))
+
+        return kernel
+
+    def _vmap(self, info: Any, in_dims: Sequence[Any], *args: Any) -> tuple[Any, Any]:
+        """Fold the mapped axis into the batch, or into the heads where each example has its own bias."""
+        results = self.results(args)
+        by_heads = any(result is not None and result.layout is BIAS for result in results) or any(
+            layout is BIAS and dim is not None for layout, dim in zip(self.layouts, in_dims, strict=False)
+        )
+        folded, sizes = list(args), {}
+        for place, layout in enumerate(self.layouts):
+            tensor, dim, axis = args[place], in_dims[place], layout.heads if by_heads else layout.batch
+            if tensor is None or axis is None:
+                continue
+            stacked = tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+            axis %= max(stacked.dim() - 1, 1)
+            sizes[place] = stacked.shape[axis + 1]
+            folded[place] = stacked.movedim(0, axis).flatten(axis, axis + 1)
+        returned = self.overload(*folded)
+        tensors = list(returned) if len(results) > 1 else [returned]
+        out_dims: list[int | None] = [None] * len(results)
+        for place, result in enumerate(results):
+            if result is not None:
+                axis = result.layout.heads % tensors[place].dim() if by_heads else 0
+                unfolded = tensors[place].unflatten(axis, (info.batch_size, sizes[result.sized_like]))
+                tensors[place], out_dims[place] = unfolded.movedim(axis, 0).contiguous(), 0
+        return (tuple(tensors), tuple(out_dims)) if len(results) > 1 else (tensors[0], out_dims[0])
+
+
+def autocast(value: Any, device: str) -> Any:
+    """`value` as autocast would hand it to a matrix product on `device`."""
+    eligible = isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64
+    return value.to(torch.get_autocast_dtype(device)) if eligible and value.device.type == device else value
+
+
+def _refuse_layout(*args: Any) -> None:
+    found = next(a for a in args if isinstance(a, Tensor) and (a.is_nested or a.layout != torch.strided))
+    if found.is_nested:
+        raise NotImplementedError("natten does not take nested tensors: call it on each of tensor.unbind()")
+    raise ValueError(f"natten takes dense tensors, got one with layout {found.layout}")
+
+
+def _admit_subclass(tensor: object) -> None:
+    """Register the sharding rules when the first DTensor arrives: importing DTensor takes a second."""
+    if isinstance(tensor, Tensor) and tensor.is_nested:
+        _refuse_layout(tensor)
+    if isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
+        importlib.import_module("natten._ops.sharding")

@@ -1,0 +1,249 @@
+"""The unfused ops, on `[batch, heads, *space, last]` tensors with one space axis per kernel size.
+
+Each is linear in each tensor, and their derivatives are one another, so they differentiate to any order.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from natten._backends import select
+from natten._backends.interface import accumulation_dtype
+from natten._ops import decompositions
+from natten._ops.op import BIAS, HEADS_FIRST, Op, Result
+from natten._ops.validation import (
+    Shape,
+    check_bias_gradient,
+    check_example,
+    check_scores,
+    check_weighted_sum,
+    describe,
+)
+from natten._torch_private import primal
+
+_WINDOW = "SymInt[] kernel_size_, SymInt[] dilation_, bool[] is_causal_"
+
+
+def _heads_last(tensor: Tensor) -> Tensor:
+    return tensor.movedim(1, -2)
+
+
+def _matrices(tensor: Tensor) -> Tensor:
+    """`[batch * heads, tokens, last]`."""
+    return tensor.flatten(2, -2).flatten(0, 1)
+
+
+def _bias_shape(attn: Tensor, kernel_size: Sequence[int]) -> Shape:
+    return (attn.shape[1], *(2 * kernel - 1 for kernel in kernel_size))
+
+
+def _total(terms: Iterable[Tensor]) -> Tensor:
+    first, *others = terms
+    return sum(others, first)
+
+
+def _or_zeros(tangent: Tensor | None, like: Tensor | None) -> Tensor | None:
+    return torch.zeros_like(like) if tangent is None and like is not None else tangent
+
+
+def _key_gradients(
+    attn: Tensor, per_query: Tensor, window: Sequence[Any], neighbors: bool, additional: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    """Sum `attn * per_query` over the queries of each neighbor and of each additional token, as wanted."""
+    slots = math.prod(window[0])
+    return (
+        SCATTER.overload(attn.narrow(-1, 0, slots), per_query, *window) if neighbors else None,
+        attn[..., slots:].flatten(2, -2).mT @ per_query.flatten(2, -2) if additional else None,
+    )
+
+
+class _UnfusedOp(Op):
+    def results(self, args: Sequence[Any]) -> tuple[Result]:
+        return (Result(HEADS_FIRST, 0),)
+
+    def save(self, ctx: Any, result: Tensor, *args: Any) -> None:
+        count = len(self.layouts)
+        ctx.save_for_backward(*args[:count])
+        ctx.save_for_forward(*args[:count])
+        ctx.window = args[count : count + 3]
+
+    @staticmethod
+    def _primals(ctx: Any) -> list[Any]:
+        return [None if tensor is None else primal(tensor) for tensor in ctx.saved_tensors]
+
+
+class Scores(_UnfusedOp):
+    """Causally masked slots hold -inf, or 0 with `mask_with_zero`. Additional keys' scores come last."""
+
+    schema = (
+        f"(Tensor query, Tensor key, Tensor? bias, Tensor? additional_keys, {_WINDOW}, "
+        "bool mask_with_zero=False) -> Tensor"
+    )
+    layouts = (HEADS_FIRST, HEADS_FIRST, BIAS, HEADS_FIRST)
+    decompose = staticmethod(decompositions.scores)
+
+    @staticmethod
+    def _allocate(query: Tensor, additional: Tensor | None, kernel_size: Sequence[int]) -> Tensor:
+        extra = 0 if additional is None else additional.shape[2]
+        return query.new_empty((*query.shape[:-1], math.prod(kernel_size) + extra))
+
+    def kernel(self, *args: Any) -> Tensor:
+        window = check_scores(*describe(*args[:7]))
+        query, key, bias, additional = args[:4]
+        attn = self._allocate(query, additional, window.kernel_size)
+        if attn.numel():
+            slots = math.prod(window.kernel_size)
+            bias = None if bias is None else bias.to(accumulation_dtype(query.dtype))
+            masked_value = 0.0 if any(args[7:]) else -math.inf
+            neighbors = _heads_last(attn[..., :slots])
+            select(query.device).scores(
+                window, _heads_last(query), _heads_last(key), bias, masked_value, neighbors
+            )
+            if additional is not None:
+                _matrices(attn)[..., slots:] = _matrices(query) @ _matrices(additional).mT
+        return attn
+
+    def fake(self, *args: Any) -> Tensor:
+        check_example(check_scores, *args[:7])
+        return self._allocate(args[0], args[3], args[4])
+
+    def flops(self, query: Shape, *_: Any, out_shape: Shape, **__: Any) -> int:
+        return 2 * math.prod(out_shape) * query[-1]
+
+    def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, _, additional = ctx.saved_tensors
+        for_query, for_key, for_bias, for_additional = ctx.needs_input_grad[:4]
+        grad_query = WEIGHTED_SUM.overload(grad, key, additional, *ctx.window) if for_query else None
+        grad_key, grad_additional = _key_gradients(grad, query, ctx.window, for_key, for_additional)
+        neighbors = grad.narrow(-1, 0, math.prod(ctx.window[0]))
+        grad_bias = BIAS_GRADIENT.overload(neighbors, *ctx.window) if for_bias else None
+        return grad_query, grad_key, grad_bias, grad_additional
+
+    def jvp(self, ctx: Any, *tangents: Any) -> Tensor:
+        query, key, _, additional = self._primals(ctx)
+        d_query, d_key, d_bias, d_additional = tangents[:4]
+        terms = []
+        if d_query is not None:
+            terms.append((d_query, key, None, additional))
+        if d_key is not None or d_bias is not None or d_additional is not None:
+            terms.append((query, _or_zeros(d_key, key), d_bias, _or_zeros(d_additional, additional)))
+        return _total(self.overload(*term, *ctx.window, True) for term in terms)
+
+
+class WeightedSum(_UnfusedOp):
+    """Each query's values, weighted by `attn`. Causally masked slots are ignored."""
+
+    schema = f"(Tensor attn, Tensor value, Tensor? additional_values, {_WINDOW}) -> Tensor"
+    layouts = (HEADS_FIRST, HEADS_FIRST, HEADS_FIRST)
+    decompose = staticmethod(decompositions.weighted_sum)
+
+    def kernel(self, *args: Any) -> Tensor:
+        window = check_weighted_sum(*describe(*args))
+        attn, value, additional = args[:3]
+        output = value.new_empty(value.shape)
+        if output.numel():
+            slots = math.prod(window.kernel_size)
+            neighbors = _heads_last(attn[..., :slots])
+            select(value.device).gather(window, neighbors, _heads_last(value), _heads_last(output))
+            if additional is not None:
+                _matrices(output).baddbmm_(_matrices(attn[..., slots:]), _matrices(additional))
+        return output
+
+    def fake(self, *args: Any) -> Tensor:
+        check_example(check_weighted_sum, *args)
+        return args[1].new_empty(args[1].shape)
+
+    def flops(self, attn: Shape, value: Shape, *_: Any, **__: Any) -> int:
+        return 2 * math.prod(attn) * value[-1]
+
+    def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        attn, value, additional = ctx.saved_tensors
+        for_attn, for_value, for_additional = ctx.needs_input_grad[:3]
+        grad_attn = SCORES.overload(grad, value, None, additional, *ctx.window, True) if for_attn else None
+        return grad_attn, *_key_gradients(attn, grad, ctx.window, for_value, for_additional)
+
+    def jvp(self, ctx: Any, *tangents: Any) -> Tensor:
+        attn, value, additional = self._primals(ctx)
+        d_attn, d_value, d_additional = tangents[:3]
+        terms = [] if d_attn is None else [(d_attn, value, additional)]
+        if d_value is not None or d_additional is not None:
+            terms.append((attn, _or_zeros(d_value, value), _or_zeros(d_additional, additional)))
+        return _total(self.overload(*term, *ctx.window) for term in terms)
+
+
+class Scatter(_UnfusedOp):
+    """`WeightedSum` transposed: for each key, the weighted sum over the queries that see it."""
+
+    schema = f"(Tensor attn, Tensor value, {_WINDOW}) -> Tensor"
+    layouts = (HEADS_FIRST, HEADS_FIRST)
+    flops = WeightedSum.flops
+
+    def kernel(self, attn: Tensor, value: Tensor, *settings: Any) -> Tensor:
+        window = check_weighted_sum(*describe(attn, value, None, *settings))
+        output = value.new_empty(value.shape)
+        if output.numel():
+            select(value.device).scatter(window, _heads_last(attn), _heads_last(value), _heads_last(output))
+        return output
+
+    def fake(self, attn: Tensor, value: Tensor, *settings: Any) -> Tensor:
+        check_example(check_weighted_sum, attn, value, None, *settings)
+        return value.new_empty(value.shape)
+
+    def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        attn, value = ctx.saved_tensors
+        for_attn, for_value = ctx.needs_input_grad[:2]
+        return (
+            SCORES.overload(value, grad, None, None, *ctx.window, True) if for_attn else None,
+            WEIGHTED_SUM.overload(attn, grad, None, *ctx.window) if for_value else None,
+        )
+
+    def jvp(self, ctx: Any, d_attn: Tensor | None, d_value: Tensor | None, *_: Any) -> Tensor:
+        attn, value = self._primals(ctx)
+        terms = ((d_attn, value), (attn, d_value))
+        return _total(self.overload(a, v, *ctx.window) for a, v in terms if a is not None and v is not None)
+
+
+class BiasGradient(_UnfusedOp):
+    """The sum of `attn` at each relative position, per head. The result has the accumulation dtype."""
+
+    schema = f"(Tensor attn, {_WINDOW}) -> Tensor"
+    layouts = (HEADS_FIRST,)
+    follows_autocast = False  # a long sum, which autocast leaves precise too
+
+    @staticmethod
+    def _allocate(attn: Tensor, kernel_size: Sequence[int]) -> Tensor:
+        return attn.new_empty(_bias_shape(attn, kernel_size), dtype=accumulation_dtype(attn.dtype))
+
+    def kernel(self, attn: Tensor, *settings: Any) -> Tensor:
+        window = check_bias_gradient(*describe(attn, *settings))
+        total = self._allocate(attn, window.kernel_size)
+        if not attn.numel():
+            return total.zero_()
+        select(attn.device).bias_gradient(window, _heads_last(attn), total)
+        return total
+
+    def fake(self, attn: Tensor, *settings: Any) -> Tensor:
+        check_example(check_bias_gradient, attn, *settings)
+        return self._allocate(attn, settings[0])
+
+    def flops(self, *_: Any, **__: Any) -> int:
+        return 0  # only products count
+
+    def results(self, args: Sequence[Any]) -> tuple[Result]:
+        return (Result(BIAS, 0),)
+
+    def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor]:
+        zeros = torch.zeros_like(ctx.saved_tensors[0][..., :1])
+        return (SCORES.overload(zeros, zeros, grad, None, *ctx.window, True),)
+
+    def jvp(self, ctx: Any, d_attn: Tensor, *_: Any) -> Tensor:
+        return self.overload(d_attn, *ctx.window)
+
+
+SCORES = Scores("na_qk_op")
+WEIGHTED_SUM = WeightedSum("na_av_op")
+SCATTER = Scatter("na_av_transposed_op")
+BIAS_GRADIENT = BiasGradient("na_bias_gradient_op")

@@ -1,0 +1,242 @@
+"""What the ops accept. The checks read plain descriptions, so they are cached and serve fake kernels too."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from natten._backends.interface import Window, accumulation_dtype
+from natten._torch_private import example_value
+
+Shape = tuple[int, ...]
+Described = tuple[Shape, torch.dtype, torch.device]
+
+DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_SPACE = {1: "length", 2: "height, width", 3: "depth, height, width"}
+_cached = functools.lru_cache(maxsize=1024)
+
+
+class FusedProblem(NamedTuple):
+    window: Window
+    scale: float
+    output_shape: Shape
+    logsumexp_shape: Shape
+    accumulation_dtype: torch.dtype
+    is_empty: bool
+
+
+class _DependsOnData(Exception):
+    pass
+
+
+def _concrete(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return _concrete(value.shape), value.dtype, value.device
+    if isinstance(value, list | tuple):
+        return tuple(map(_concrete, value))
+    if isinstance(value, torch.SymInt) and (value := example_value(value)) is None:
+        raise _DependsOnData
+    return value
+
+
+def check_example(check: Callable[..., object], *args: Any) -> None:
+    """Run `check` on the example behind traced arguments.
+
+    This adds no guard, so one graph serves all sizes; the real kernel checks each call of it.
+    """
+    try:
+        described = _concrete(args)
+    except _DependsOnData:
+        return
+    check(*described)
+
+
+def describe(*args: Any) -> list[Any]:
+    """Hashable stand-ins for the arguments of a real kernel."""
+    return [
+        (arg.shape, arg.dtype, arg.device)
+        if isinstance(arg, Tensor)
+        else (tuple(arg) if isinstance(arg, list) else arg)
+        for arg in args
+    ]
+
+
+def check_window(
+    rank: int, kernel_size: Shape, stride: Shape, dilation: Shape, is_causal: tuple[bool, ...]
+) -> Window:
+    window = Window(kernel_size, stride, dilation, is_causal)
+    for name, values in window._asdict().items():
+        if len(values) != rank:
+            raise ValueError(f"{name} must have one entry per space axis, {rank} in all, got {name}={values}")
+        if name != "is_causal" and min(values) < 1:
+            raise ValueError(f"{name} must be at least 1 on every axis, got {name}={values}")
+    if any(step > kernel for step, kernel in zip(stride, kernel_size, strict=True)):
+        raise ValueError(f"stride must not exceed kernel_size, got {stride=} and {kernel_size=}")
+    return window
+
+
+def _check_fit(window: Window, space: Shape, name: str, shape: Shape, layout: str) -> None:
+    kernel_size, _, dilation, _ = window
+    if any(k * d > size for k, d, size in zip(kernel_size, dilation, space, strict=True)):
+        raise ValueError(
+            f"kernel_size * dilation must not exceed the map on any axis, got {kernel_size=} and {dilation=} "
+            f"for a map of size {tuple(space)} ({name} has shape {tuple(shape)}, read as {layout})"
+        )
+
+
+def _check_leader(name: str, tensor: Described, rank: int, layout: str) -> None:
+    shape, dtype, _ = tensor
+    if len(shape) != rank + 3:
+        raise ValueError(f"{name} must have {rank + 3} dimensions, {layout}, got shape {tuple(shape)}")
+    if dtype not in DTYPES:
+        raise ValueError(f"{name} must have dtype float32, float64, float16 or bfloat16, got {dtype}")
+    if shape[-1] == 0:
+        raise ValueError(f"the last dimension of {name} must not be empty, got shape {tuple(shape)}")
+
+
+def _check_match(
+    name: str, tensor: Described, wanted: tuple[Sequence[int | str], torch.dtype, torch.device], why: str
+) -> None:
+    """A string in the wanted shape names a size that is free."""
+    (shape, dtype, device), (sizes, wanted_dtype, wanted_device) = tensor, wanted
+    if len(shape) != len(sizes) or any(
+        size != due for size, due in zip(shape, sizes, strict=True) if not isinstance(due, str)
+    ):
+        raise ValueError(f"{name} must have shape ({', '.join(map(str, sizes))}), got {tuple(shape)}: {why}")
+    if dtype != wanted_dtype:
+        raise ValueError(f"{name} must have dtype {wanted_dtype}, got {dtype}: {why}")
+    if device != wanted_device:
+        raise ValueError(f"{name} must be on device {wanted_device}, got {device}: {why}")
+
+
+def _context(name: str, tensor: Described, layout: str) -> str:
+    shape, dtype, device = tensor
+    return f"{name} is {dtype} on {device} with shape {tuple(shape)}, read as {layout}"
+
+
+def _check_bias(bias: Described, heads: int, window: Window, device: torch.device, why: str) -> None:
+    if bias[1] not in DTYPES:
+        raise ValueError(
+            f"rpb (the bias) must have dtype float32, float64, float16 or bfloat16, got {bias[1]}"
+        )
+    shape = (heads, *(2 * kernel - 1 for kernel in window.kernel_size))
+    why = f"it is [heads, *(2 * kernel_size - 1)] with kernel_size={window.kernel_size}, and {why}"
+    _check_match("rpb (the bias)", bias, (shape, bias[1], device), why)
+
+
+@_cached
+def check_forward(
+    rank: int,
+    query: Described,
+    key: Described,
+    value: Described,
+    bias: Described | None,
+    kernel_size: Shape,
+    dilation: Shape,
+    is_causal: tuple[bool, ...],
+    scale: float | None,
+    stride: Shape | None,
+) -> FusedProblem:
+    layout = f"[batch, {_SPACE[rank]}, heads, dim]"
+    _check_leader("query", query, rank, layout)
+    _check_leader("value", value, rank, layout)
+    (*tokens, heads, dim), dtype, device = query
+    why = _context("query", query, layout)
+    _check_match("key", key, ((*tokens, "kv_heads", dim), dtype, device), why)
+    kv_heads = key[0][-2]
+    if heads % kv_heads if kv_heads else heads:
+        raise ValueError(f"the {kv_heads} heads of key must divide the {heads} heads of query: {why}")
+    _check_match("value", value, ((*tokens, kv_heads, "value_dim"), dtype, device), why)
+    window = check_window(rank, kernel_size, (1,) * rank if stride is None else stride, dilation, is_causal)
+    if bias is not None:
+        _check_bias(bias, heads, window, device, why)
+    _check_fit(window, query[0][1:-2], "query", query[0], layout)
+    if scale is not None and not math.isfinite(scale):
+        raise ValueError(f"scale must be finite, got {scale=}")
+    return FusedProblem(
+        window,
+        dim**-0.5 if scale is None else scale,
+        (*tokens, heads, value[0][-1]),
+        (*tokens, heads),
+        accumulation_dtype(dtype),
+        0 in query[0],
+    )
+
+
+@_cached
+def check_backward(
+    rank: int,
+    grad_output: Described,
+    grad_logsumexp: Described | None,
+    output: Described,
+    logsumexp: Described,
+    *forward_args: Any,
+) -> FusedProblem:
+    problem = check_forward(rank, *forward_args)
+    _, dtype, device = forward_args[0]
+    why = "it has to match the result of the forward op"
+    for name, tensor in (("output", output), ("grad_output", grad_output)):
+        _check_match(name, tensor, (problem.output_shape, dtype, device), why)
+    for name, row in (("logsumexp", logsumexp), ("grad_logsumexp", grad_logsumexp)):
+        if row is not None:
+            _check_match(name, row, (problem.logsumexp_shape, problem.accumulation_dtype, device), why)
+    return problem
+
+
+def _check_heads_first(
+    name: str, tensor: Described, kernel_size: Shape, dilation: Shape, is_causal: tuple[bool, ...]
+) -> tuple[Window, str]:
+    rank = len(kernel_size)
+    if rank not in _SPACE:
+        raise ValueError(f"kernel_size must have 1, 2 or 3 entries, got {kernel_size=}")
+    layout = f"[batch, heads, {_SPACE[rank]}, {'window' if name == 'attn' else 'dim'}]"
+    if len(dilation) == len(is_causal) == len(tensor[0]) - 3:  # then kernel_size is the odd one out
+        rank = len(dilation)
+    window = check_window(rank, kernel_size, (1,) * rank, dilation, is_causal)
+    _check_leader(name, tensor, rank, layout)
+    _check_fit(window, tensor[0][2:-1], name, tensor[0], layout)
+    return window, _context(name, tensor, layout)
+
+
+def _count_additional(name: str, additional: Described | None, like: Described, why: str) -> int:
+    if additional is None:
+        return 0
+    shape, dtype, device = like
+    _check_match(name, additional, ((*shape[:2], "tokens", shape[-1]), dtype, device), why)
+    return additional[0][2]
+
+
+@_cached
+def check_scores(
+    query: Described, key: Described, bias: Described | None, additional: Described | None, *settings: Any
+) -> Window:
+    window, why = _check_heads_first("query", query, *settings)
+    _check_match("key", key, query, why)
+    if bias is not None:
+        _check_bias(bias, query[0][1], window, query[2], why)
+    _count_additional("additional_keys", additional, query, why)
+    return window
+
+
+@_cached
+def check_weighted_sum(
+    attn: Described, value: Described, additional: Described | None, *settings: Any
+) -> Window:
+    window, why = _check_heads_first("value", value, *settings)
+    shape, dtype, device = value
+    extra = _count_additional("additional_values", additional, value, why)
+    why = f"kernel_size={window.kernel_size}, there are {extra} additional tokens, and {why}"
+    _check_match("attn", attn, ((*shape[:-1], math.prod(window.kernel_size) + extra), dtype, device), why)
+    return window
+
+
+@_cached
+def check_bias_gradient(attn: Described, *settings: Any) -> Window:
+    window, why = _check_heads_first("attn", attn, *settings)
+    shape, dtype, device = attn
+    why = f"kernel_size={window.kernel_size}, and {why}"
+    _check_match("attn", attn, ((*shape[:-1], math.prod(window.kernel_size)), dtype, device), why)
+    return window

@@ -1,0 +1,113 @@
+"""Every private torch API that this package uses."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch._ops import OpOverload
+from torch.autograd import forward_ad
+
+_C: Any = torch._C
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+below_autograd = _C._AutoDispatchBelowAutograd
+is_jit_tracing = _C._is_tracing
+
+
+class Derivatives(Protocol):
+    """The differentiation rules of an op. `ctx` is that of a `torch.autograd.Function`."""
+
+    def save(self, ctx: Any, result: Any, *args: Any) -> None: ...
+
+    def backward(self, ctx: Any, *grads: Any) -> Sequence[Tensor | None]: ...
+
+    def jvp(self, ctx: Any, *tangents: Any) -> Any: ...
+
+
+def autograd_is_idle() -> bool:
+    """Whether neither mode of automatic differentiation can record an eager call."""
+    return (
+        not _C.is_grad_enabled()
+        and forward_ad._current_level < 0
+        and not _C._are_functorch_transforms_active()
+    )
+
+
+def autograd_kernel(op: OpOverload, name: str, rules: Derivatives) -> Callable[..., Any]:
+    """A kernel for the Autograd key that, like ATen's, serves one `torch.func` level at a time.
+
+    With `torch.library.register_autograd`, `torch.func.grad` raises and forward mode gives zeros.
+    """
+
+    def redispatch(keyset: Any, args: Sequence[Any]) -> Any:
+        with below_autograd():
+            return op.redispatch(keyset & _C._after_autograd_keyset, *args)
+
+    def forward(ctx: Any, *args_and_state: Any) -> Any:
+        *args, (keyset, grad_mode, forward_mode) = args_and_state
+        # `apply` has turned both modes off, but outer `torch.func` levels still have to record.
+        with torch.set_grad_enabled(grad_mode), forward_ad._set_fwd_grad_enabled(forward_mode):
+            result = redispatch(keyset, args)
+        ctx.set_materialize_grads(False)
+        rules.save(ctx, result, *args)
+        return result
+
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        known = () if all(grad is None for grad in grads) else tuple(rules.backward(ctx, *grads))
+        return known + (None,) * (len(ctx.needs_input_grad) - len(known))
+
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
+        with forward_ad._set_fwd_grad_enabled(True):  # or an outer `jvp` would see a constant
+            return rules.jvp(ctx, *tangents)
+
+    methods = {method.__name__: staticmethod(method) for method in (forward, backward, jvp)}
+    function = type(name, (torch.autograd.Function,), methods)
+    apply = super(torch.autograd.Function, function).apply  # type: ignore[arg-type]
+
+    def kernel(keyset: Any, *args: Any) -> Any:
+        grad_mode, forward_mode = _C.is_grad_enabled(), _C._is_fwd_grad_enabled()
+        if not (grad_mode or forward_mode):
+            return redispatch(keyset, args)
+        if not _C._are_functorch_transforms_active():
+            return apply(*args, (keyset, grad_mode, forward_mode))
+        with enable_single_level_autograd_function():
+            return apply(*args, (keyset, grad_mode, forward_mode))
+
+    return kernel
+
+
+def primal(tensor: Tensor) -> Tensor:
+    """`tensor` without its tangent. The level is explicit: compiled code does not tell Python of it."""
+    return forward_ad.unpack_dual(tensor, level=0).primal
+
+
+def without_dispatch_key(name: str) -> Callable[[], Any]:
+    """A factory of contexts in which the dispatcher skips that key."""
+    keys = _C.DispatchKeySet(getattr(_C.DispatchKey, name))
+    return lambda: _C._ExcludeDispatchKeyGuard(keys)
+
+
+def hidden_from_dynamo(function: _F) -> _F:
+    """Like `torch.compiler.disable`, but with no cost per call and no import of Dynamo."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def constant_when_compiled(function: _F) -> _F:
+    """Like `torch.compiler.assume_constant_result`, but with no import of Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def example_value(size: int | torch.SymInt) -> int | None:
+    """What a size is in the traced example, read without a guard. None if it depends on data."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def is_exporting_to_onnx() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
