@@ -1,17 +1,55 @@
 """Neighborhood attention for PyTorch, with the API of every NATTEN generation."""
 
+import sys
+
+from natten import backends, context, experimental, flex, flops, functional, modules, types, utils
 from natten._arguments import for_rank
 from natten._backends import describe_backend
-from natten._dense import merge_attentions
-from natten._neighborhood import neighborhood_attention
+from natten._compat import submodules as _submodules
+from natten._neighborhood import neighborhood_attention as _neighborhood_attention
+from natten.backends import *  # noqa: F403
+from natten.context import *  # noqa: F403
+from natten.functional import attention, merge_attentions
+from natten.modules import NeighborhoodAttention1D, NeighborhoodAttention2D, NeighborhoodAttention3D
 
 __version__ = "0.21.7"
 
 # From a checkout that is not installed, `pytest -p natten` imports this package instead of the entry point.
 pytest_plugins = ["pytest_natten.plugin"]
 
-na1d = for_rank(1, "natten.na1d", neighborhood_attention)
-na2d = for_rank(2, "natten.na2d", neighborhood_attention)
-na3d = for_rank(3, "natten.na3d", neighborhood_attention)
+# Callers read this as "the fused functions work", which holds on every device.
+HAS_LIBNATTEN = True
 
-__all__ = ["describe_backend", "merge_attentions", "na1d", "na2d", "na3d"]
+na1d = for_rank(1, "natten.na1d", _neighborhood_attention)
+na2d = for_rank(2, "natten.na2d", _neighborhood_attention)
+na3d = for_rank(3, "natten.na3d", _neighborhood_attention)
+
+NeighborhoodAttention = NeighborhoodAttention2D
+
+_submodules.install(sys.modules[__name__])
+del for_rank, sys
+
+__all__ = [
+    "HAS_LIBNATTEN",
+    "NeighborhoodAttention",
+    "NeighborhoodAttention1D",
+    "NeighborhoodAttention2D",
+    "NeighborhoodAttention3D",
+    "attention",
+    "backends",
+    "context",
+    "describe_backend",
+    "experimental",
+    "flex",
+    "flops",
+    "functional",
+    "merge_attentions",
+    "modules",
+    "na1d",
+    "na2d",
+    "na3d",
+    "types",
+    "utils",
+]
+__all__ += backends.__all__
+__all__ += context.__all__

@@ -100,18 +100,20 @@ def rank_of(query: Tensor) -> int:
     require_tensor("query", query)
     if not 4 <= query.dim() <= 6:
         raise ValueError(
-            f"query must be [batch, *space, heads, dim] with 1 to 3 space axes, got shape {shown(query.shape)}"
+            "query must be [batch, *space, heads, dim] with 1 to 3 space axes, "
+            f"got shape {shown(query.shape)}"
         )
     return query.dim() - 3
 
 
-def _unfused_window(
+def unfused_window(
     rank: int, kernel_size: Sizes, dilation: Sizes | None, is_causal: Flags | None
 ) -> tuple[Any, ...]:
     kernel_size = sizes_per_axis("kernel_size", kernel_size, rank)
     if len(kernel_size) != rank:  # the ops would take it for the number of axes
         raise ValueError(
-            f"kernel_size must have one entry per space axis, {rank} in all, got kernel_size={shown(kernel_size)}"
+            f"kernel_size must have one entry per space axis, {rank} in all, "
+            f"got kernel_size={shown(kernel_size)}"
         )
     return kernel_size, sizes_per_axis("dilation", dilation, rank), flags_per_axis(is_causal, rank)
 
@@ -135,7 +137,7 @@ def neighborhood_scores(
     if additional_keys is not None:
         require_tensor("additional_keys", additional_keys)
     bias = None if rpb is None else _like("rpb", rpb, "key", key)
-    return SCORES(query, key, bias, additional_keys, *_unfused_window(rank, kernel_size, dilation, is_causal))
+    return SCORES(query, key, bias, additional_keys, *unfused_window(rank, kernel_size, dilation, is_causal))
 
 
 def neighborhood_sum(
@@ -155,5 +157,5 @@ def neighborhood_sum(
     """
     if additional_values is not None:
         require_tensor("additional_values", additional_values)
-    window = _unfused_window(rank, kernel_size, dilation, is_causal)
+    window = unfused_window(rank, kernel_size, dilation, is_causal)
     return WEIGHTED_SUM(_like("attn", attn, "value", value), value, additional_values, *window)

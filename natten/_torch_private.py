@@ -109,5 +109,13 @@ def example_value(size: int | torch.SymInt) -> int | None:
     return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
+def key_sharding_cache_on_all_arguments(op: OpOverload) -> None:
+    """`register_sharding` leaves list and bool arguments out of the key, so result shapes would go stale."""
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._op_schema import RuntimeSchemaInfo
+
+    DTensor._op_dispatcher.sharding_propagator.op_to_schema_info[op] = RuntimeSchemaInfo(static_argnum=0)
+
+
 def is_exporting_to_onnx() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()

@@ -7,17 +7,12 @@ import warnings
 import torch
 
 from natten._backends.interface import Backend
+from natten._backends.portable import PortableBackend
 
 
 def select(device: torch.device) -> Backend:
     """The native back end of `device`, or the portable one if it has none or `NATTEN_BACKEND` says so."""
     return _load(device, os.environ.get("NATTEN_BACKEND"))
-
-
-def is_native(device: torch.device) -> bool:
-    from natten._backends.portable import PortableBackend
-
-    return not isinstance(select(device), PortableBackend)
 
 
 def describe_backend(device: torch.device | str = "cpu") -> str:
@@ -34,8 +29,6 @@ def _load(device: torch.device, choice: str | None) -> Backend:
         raise ValueError(f"NATTEN_BACKEND must be 'auto' or 'portable', got {choice!r}")
     if choice != "portable" and (native := _load_native(device)) is not None:
         return native
-    from natten._backends.portable import PortableBackend
-
     return PortableBackend()
 
 

@@ -71,7 +71,7 @@ def _weighted_sum(attn: Tensor, value: Tensor, axes: Sequence[Axis]) -> Tensor:
 
 
 def scores(query: Tensor, key: Tensor, bias: Tensor | None, additional: Tensor | None, *rest: Any) -> Tensor:
-    attn = _scores(query, key, bias, _axes(key, *rest[:3]), 0.0 if any(rest[3:]) else -math.inf)
+    attn = _scores(query, key, bias, _axes(key, *rest[:3], *rest[4:]), 0.0 if any(rest[3:4]) else -math.inf)
     if additional is None:
         return attn
     extra = query.flatten(2, -2) @ additional.transpose(-1, -2)

@@ -25,6 +25,7 @@ from natten._ops.validation import (
 from natten._torch_private import primal
 
 _WINDOW = "SymInt[] kernel_size_, SymInt[] dilation_, bool[] is_causal_"
+_STRIDE = "SymInt[]? stride_=None"
 
 
 def _heads_last(tensor: Tensor) -> Tensor:
@@ -64,11 +65,15 @@ class _UnfusedOp(Op):
     def results(self, args: Sequence[Any]) -> tuple[Result]:
         return (Result(HEADS_FIRST, 0),)
 
+    def _window(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        """The kernel size, dilation, causality and, unless it was left at its default, stride."""
+        return tuple(args[len(self.layouts) :])
+
     def save(self, ctx: Any, result: Tensor, *args: Any) -> None:
         count = len(self.layouts)
         ctx.save_for_backward(*args[:count])
         ctx.save_for_forward(*args[:count])
-        ctx.window = args[count : count + 3]
+        ctx.window = self._window(args)
 
     @staticmethod
     def _primals(ctx: Any) -> list[Any]:
@@ -80,7 +85,7 @@ class Scores(_UnfusedOp):
 
     schema = (
         f"(Tensor query, Tensor key, Tensor? bias, Tensor? additional_keys, {_WINDOW}, "
-        "bool mask_with_zero=False) -> Tensor"
+        f"bool mask_with_zero=False, {_STRIDE}) -> Tensor"
     )
     layouts = (HEADS_FIRST, HEADS_FIRST, BIAS, HEADS_FIRST)
     decompose = staticmethod(decompositions.scores)
@@ -90,14 +95,21 @@ class Scores(_UnfusedOp):
         extra = 0 if additional is None else additional.shape[2]
         return query.new_empty((*query.shape[:-1], math.prod(kernel_size) + extra))
 
+    def _window(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        return (*args[4:7], *args[8:])
+
+    def zero_masked(self, tensors: Sequence[Tensor | None], window: Sequence[Any]) -> Tensor:
+        """The op as derivatives need it."""
+        return self.overload(*tensors, *window[:3], True, *window[3:])
+
     def kernel(self, *args: Any) -> Tensor:
-        window = check_scores(*describe(*args[:7]))
+        window = check_scores(*describe(*args[:4], *self._window(args)))
         query, key, bias, additional = args[:4]
         attn = self._allocate(query, additional, window.kernel_size)
         if attn.numel():
             slots = math.prod(window.kernel_size)
             bias = None if bias is None else bias.to(accumulation_dtype(query.dtype))
-            masked_value = 0.0 if any(args[7:]) else -math.inf
+            masked_value = 0.0 if any(args[7:8]) else -math.inf
             neighbors = _heads_last(attn[..., :slots])
             select(query.device).scores(
                 window, _heads_last(query), _heads_last(key), bias, masked_value, neighbors
@@ -107,7 +119,7 @@ class Scores(_UnfusedOp):
         return attn
 
     def fake(self, *args: Any) -> Tensor:
-        check_example(check_scores, *args[:7])
+        check_example(check_scores, *args[:4], *self._window(args))
         return self._allocate(args[0], args[3], args[4])
 
     def flops(self, query: Shape, *_: Any, out_shape: Shape, **__: Any) -> int:
@@ -130,13 +142,13 @@ class Scores(_UnfusedOp):
             terms.append((d_query, key, None, additional))
         if d_key is not None or d_bias is not None or d_additional is not None:
             terms.append((query, _or_zeros(d_key, key), d_bias, _or_zeros(d_additional, additional)))
-        return _total(self.overload(*term, *ctx.window, True) for term in terms)
+        return _total(self.zero_masked(term, ctx.window) for term in terms)
 
 
 class WeightedSum(_UnfusedOp):
     """Each query's values, weighted by `attn`. Causally masked slots are ignored."""
 
-    schema = f"(Tensor attn, Tensor value, Tensor? additional_values, {_WINDOW}) -> Tensor"
+    schema = f"(Tensor attn, Tensor value, Tensor? additional_values, {_WINDOW}, {_STRIDE}) -> Tensor"
     layouts = (HEADS_FIRST, HEADS_FIRST, HEADS_FIRST)
     decompose = staticmethod(decompositions.weighted_sum)
 
@@ -162,7 +174,7 @@ class WeightedSum(_UnfusedOp):
     def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         attn, value, additional = ctx.saved_tensors
         for_attn, for_value, for_additional = ctx.needs_input_grad[:3]
-        grad_attn = SCORES.overload(grad, value, None, additional, *ctx.window, True) if for_attn else None
+        grad_attn = SCORES.zero_masked((grad, value, None, additional), ctx.window) if for_attn else None
         return grad_attn, *_key_gradients(attn, grad, ctx.window, for_value, for_additional)
 
     def jvp(self, ctx: Any, *tangents: Any) -> Tensor:
@@ -177,7 +189,7 @@ class WeightedSum(_UnfusedOp):
 class Scatter(_UnfusedOp):
     """`WeightedSum` transposed: for each key, the weighted sum over the queries that see it."""
 
-    schema = f"(Tensor attn, Tensor value, {_WINDOW}) -> Tensor"
+    schema = f"(Tensor attn, Tensor value, {_WINDOW}, {_STRIDE}) -> Tensor"
     layouts = (HEADS_FIRST, HEADS_FIRST)
     flops = WeightedSum.flops
 
@@ -196,7 +208,7 @@ class Scatter(_UnfusedOp):
         attn, value = ctx.saved_tensors
         for_attn, for_value = ctx.needs_input_grad[:2]
         return (
-            SCORES.overload(value, grad, None, None, *ctx.window, True) if for_attn else None,
+            SCORES.zero_masked((value, grad, None, None), ctx.window) if for_attn else None,
             WEIGHTED_SUM.overload(attn, grad, None, *ctx.window) if for_value else None,
         )
 
@@ -209,7 +221,7 @@ class Scatter(_UnfusedOp):
 class BiasGradient(_UnfusedOp):
     """The sum of `attn` at each relative position, per head. The result has the accumulation dtype."""
 
-    schema = f"(Tensor attn, {_WINDOW}) -> Tensor"
+    schema = f"(Tensor attn, {_WINDOW}, {_STRIDE}) -> Tensor"
     layouts = (HEADS_FIRST,)
     follows_autocast = False  # a long sum, which autocast leaves precise too
 
@@ -237,7 +249,7 @@ class BiasGradient(_UnfusedOp):
 
     def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor]:
         zeros = torch.zeros_like(ctx.saved_tensors[0][..., :1])
-        return (SCORES.overload(zeros, zeros, grad, None, *ctx.window, True),)
+        return (SCORES.zero_masked((zeros, zeros, grad, None), ctx.window),)
 
     def jvp(self, ctx: Any, d_attn: Tensor, *_: Any) -> Tensor:
         return self.overload(d_attn, *ctx.window)

@@ -65,8 +65,9 @@ def describe(*args: Any) -> list[Any]:
 
 
 def check_window(
-    rank: int, kernel_size: Shape, stride: Shape, dilation: Shape, is_causal: tuple[bool, ...]
+    rank: int, kernel_size: Shape, stride: Shape | None, dilation: Shape, is_causal: tuple[bool, ...]
 ) -> Window:
+    stride = (1,) * rank if stride is None else stride
     window = Window(kernel_size, stride, dilation, is_causal)
     for name, values in window._asdict().items():
         if len(values) != rank:
@@ -150,7 +151,7 @@ def check_forward(
     if heads % kv_heads if kv_heads else heads:
         raise ValueError(f"the {kv_heads} heads of key must divide the {heads} heads of query: {why}")
     _check_match("value", value, ((*tokens, kv_heads, "value_dim"), dtype, device), why)
-    window = check_window(rank, kernel_size, (1,) * rank if stride is None else stride, dilation, is_causal)
+    window = check_window(rank, kernel_size, stride, dilation, is_causal)
     if bias is not None:
         _check_bias(bias, heads, window, device, why)
     _check_fit(window, query[0][1:-2], "query", query[0], layout)
@@ -187,7 +188,12 @@ def check_backward(
 
 
 def _check_heads_first(
-    name: str, tensor: Described, kernel_size: Shape, dilation: Shape, is_causal: tuple[bool, ...]
+    name: str,
+    tensor: Described,
+    kernel_size: Shape,
+    dilation: Shape,
+    is_causal: tuple[bool, ...],
+    stride: Shape | None = None,
 ) -> tuple[Window, str]:
     rank = len(kernel_size)
     if rank not in _SPACE:
@@ -195,7 +201,7 @@ def _check_heads_first(
     layout = f"[batch, heads, {_SPACE[rank]}, {'window' if name == 'attn' else 'dim'}]"
     if len(dilation) == len(is_causal) == len(tensor[0]) - 3:  # then kernel_size is the odd one out
         rank = len(dilation)
-    window = check_window(rank, kernel_size, (1,) * rank, dilation, is_causal)
+    window = check_window(rank, kernel_size, stride, dilation, is_causal)
     _check_leader(name, tensor, rank, layout)
     _check_fit(window, tensor[0][2:-1], name, tensor[0], layout)
     return window, _context(name, tensor, layout)

@@ -1,0 +1,71 @@
+"""`natten.attention`."""
+
+from typing import Any
+
+from torch import Tensor
+
+from natten._dense import checked_operands, dense_attention
+from natten._hints import check_hints
+from natten._packed import packed_attention
+from natten.types import KernelSchedule
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    is_causal: bool = False,
+    scale: float | None = None,
+    seqlens_Q: Tensor | None = None,
+    seqlens_KV: Tensor | None = None,
+    cumulative_seqlen_Q: Tensor | None = None,
+    cumulative_seqlen_KV: Tensor | None = None,
+    max_seqlen_Q: int | None = None,
+    max_seqlen_KV: int | None = None,
+    backend: str | None = None,
+    q_tile_size: int | None = None,
+    kv_tile_size: int | None = None,
+    backward_q_tile_size: int | None = None,
+    backward_kv_tile_size: int | None = None,
+    backward_kv_splits: int | None = None,
+    backward_use_pt_reduction: bool = False,
+    run_persistent_kernel: bool = True,
+    kernel_schedule: str | KernelSchedule | None = None,
+    torch_compile: bool = False,
+    return_lse: bool = False,
+) -> Any:
+    """Dense attention: each query attends to all keys.
+
+    Args:
+        query: `[batch, length, heads, dim]`.
+        key: `[batch, key_length, kv_heads, dim]`, where `kv_heads` divides `heads`.
+        value: `[batch, key_length, kv_heads, value_dim]`.
+        is_causal: Whether query `i` sees keys 0 to `i` only.
+        scale: Multiplies the logits. None and 0 mean `dim ** -0.5`.
+        seqlens_Q: With `seqlens_KV`, the lengths of sequences packed end to end in a batch of 1.
+        cumulative_seqlen_Q: With the next three, the same as running totals from 0, and the longest lengths.
+        return_lse: Whether to return the logsumexp of the logits, `[batch, length, heads]`, too.
+
+    The other arguments are speed hints for NATTEN's own kernels, and change nothing here.
+
+    Returns:
+        The contiguous output, `[batch, length, heads, value_dim]`, or `(output, logsumexp)`.
+    """
+    check_hints("fmha", backend, kernel_schedule)
+    if not isinstance(is_causal, bool) or isinstance(scale, bool | str):
+        raise TypeError(f"is_causal must be a bool and scale a number or None, got {is_causal=} and {scale=}")
+    operands, scale = checked_operands(query, key, value), scale or None
+    given = {
+        "seqlens_Q": seqlens_Q,
+        "seqlens_KV": seqlens_KV,
+        "cumulative_seqlen_Q": cumulative_seqlen_Q,
+        "cumulative_seqlen_KV": cumulative_seqlen_KV,
+        "max_seqlen_Q": max_seqlen_Q,
+        "max_seqlen_KV": max_seqlen_KV,
+    }
+    packing = {name: entry for name, entry in given.items() if entry is not None}
+    if packing:
+        results = packed_attention(operands, is_causal, scale, return_lse, packing)
+    else:
+        results = dense_attention(*operands, is_causal, scale, return_lse)
+    return results if return_lse else results[0]

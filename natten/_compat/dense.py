@@ -1,0 +1,32 @@
+"""`attention`, whose fourth argument was the scale up to NATTEN 0.21.1 and is `is_causal` since."""
+
+import functools
+from typing import Any
+
+from natten import _attention
+from natten._compat.generation import bind
+
+_ORDER_IN_0_20 = (
+    "query",
+    "key",
+    "value",
+    "scale",
+    "backend",
+    "q_tile_size",
+    "kv_tile_size",
+    "backward_q_tile_size",
+    "backward_kv_tile_size",
+    "backward_kv_splits",
+    "backward_use_pt_reduction",
+    "run_persistent_kernel",
+    "kernel_schedule",
+    "torch_compile",
+    "return_lse",
+)
+
+
+@functools.wraps(_attention.attention, assigned=("__doc__",))
+def attention(*args: Any, **kwargs: Any) -> Any:
+    if len(args) > 3 and not isinstance(args[3], bool):
+        args, kwargs = (), bind("attention", _ORDER_IN_0_20, args, kwargs)
+    return _attention.attention(*args, **kwargs)

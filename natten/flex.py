@@ -1,0 +1,10 @@
+"""NATTEN 0.17.5's FlexAttention entry points. Here they run the same ops as `natten.na2d`."""
+
+from natten._arguments import for_rank
+from natten._compat.fused import as_flex
+
+__all__ = ["flex_na1d", "flex_na2d", "flex_na3d"]
+
+flex_na1d = for_rank(1, "natten.flex.flex_na1d", as_flex)
+flex_na2d = for_rank(2, "natten.flex.flex_na2d", as_flex)
+flex_na3d = for_rank(3, "natten.flex.flex_na3d", as_flex)
