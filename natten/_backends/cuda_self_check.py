@@ -1,0 +1,99 @@
+"""Trusts a family of CUDA kernels only after it has matched the portable back end on this very GPU."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from natten._backends.cuda_trials import Family, first_mismatch
+from natten._backends.interface import Backend, Window
+from natten._backends.portable import PortableBackend
+
+
+class SelfChecked:
+    """Implements `Backend`: a call goes to `kernels` if its family has passed, else to portable."""
+
+    def __init__(self, kernels: Backend, device: torch.device) -> None:
+        self._kernels, self._device = kernels, device
+        self._portable = PortableBackend()
+        self._chosen: dict[tuple[str, torch.dtype, int, int], Backend] = {}
+        self._noticed_capture = False
+
+    @property
+    def description(self) -> str:
+        failed = self._portable in self._chosen.values()
+        return self._kernels.description + (", partly portable after a failed self check" if failed else "")
+
+    def forward(
+        self, window: Window, scale: float, query: Tensor, key: Tensor, value: Tensor, *rest: Any
+    ) -> None:
+        backend = self._choose("forward", query.dtype, query.shape[-1], value.shape[-1])
+        backend.forward(window, scale, query, key, value, *rest)
+
+    def backward(
+        self, window: Window, scale: float, query: Tensor, key: Tensor, value: Tensor, *rest: Any
+    ) -> None:
+        backend = self._choose("backward", query.dtype, query.shape[-1], value.shape[-1])
+        backend.backward(window, scale, query, key, value, *rest)
+
+    def scores(self, window: Window, per_query: Tensor, *rest: Any) -> None:
+        self._choose_unfused("scores", per_query).scores(window, per_query, *rest)
+
+    def gather(self, window: Window, weights: Tensor, per_key: Tensor, per_query: Tensor) -> None:
+        self._choose_unfused("gather", per_key).gather(window, weights, per_key, per_query)
+
+    def scatter(self, window: Window, weights: Tensor, per_query: Tensor, per_key: Tensor) -> None:
+        self._choose_unfused("scatter", per_key).scatter(window, weights, per_query, per_key)
+
+    def bias_gradient(self, window: Window, weights: Tensor, grad_bias: Tensor) -> None:
+        self._choose("bias_gradient", weights.dtype, 1, 1).bias_gradient(window, weights, grad_bias)
+
+    def _choose_unfused(self, kernel: str, vectors: Tensor) -> Backend:
+        return self._choose(kernel, vectors.dtype, vectors.shape[-1], vectors.shape[-1])
+
+    def _choose(self, kernel: str, dtype: torch.dtype, dim: int, value_dim: int) -> Backend:
+        family = kernel, dtype, dim, value_dim
+        return self._chosen.get(family) or self._check(Family(*family))
+
+    def _check(self, family: Family) -> Backend:
+        with torch.cuda.device(self._device.index):
+            if torch.cuda.is_current_stream_capturing():
+                self._notice_capture(family)
+                return self._portable
+            with _synchronisation_allowed():
+                mismatch = first_mismatch(family, self._kernels, self._device)
+        self._chosen[family] = self._portable if mismatch else self._kernels
+        if mismatch:
+            warnings.warn(
+                f"natten's CUDA {family} failed its self check on {self._device}: {mismatch}. Such calls "
+                "will use the slower portable back end. Please report this with the GPU and driver version.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        return self._chosen[family]
+
+    def _notice_capture(self, family: Family) -> None:
+        """The check reads results back, which would break the capture. It stays due."""
+        if not self._noticed_capture:
+            self._noticed_capture = True
+            warnings.warn(
+                f"natten's CUDA {family} was first used during a graph capture, where it cannot be checked, "
+                "so the graph holds the slower portable back end. Run the call once before capturing, "
+                "or set NATTEN_CUDA_SELF_CHECK=0.",
+                stacklevel=1,
+            )
+
+
+@contextlib.contextmanager
+def _synchronisation_allowed() -> Iterator[None]:
+    mode = torch.cuda.get_sync_debug_mode()
+    if mode:
+        torch.cuda.set_sync_debug_mode(0)
+    try:
+        yield
+    finally:
+        if mode:
+            torch.cuda.set_sync_debug_mode(mode)

@@ -1,0 +1,110 @@
+"""The tiny problems of the self check. The portable back end solves them on the CPU."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from natten._backends.interface import Backend, Window, accumulation_dtype
+from natten._backends.portable import PortableBackend
+
+# Of the largest expected value. Rounding stays several times below; a wrong kernel is near 1.
+_TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+_UNWRITTEN = 1e4
+
+
+class Family(NamedTuple):
+    """The calls that run the same machine code. `kernel` names a method of `Backend`."""
+
+    kernel: str
+    dtype: torch.dtype
+    dim: int
+    value_dim: int
+
+    def __str__(self) -> str:
+        return f"{self.kernel} kernel for {self.dtype} and head dims {self.dim} and {self.value_dim}"
+
+
+class _Trial(NamedTuple):
+    name: str
+    space: tuple[int, ...]
+    heads: int
+    window: Window
+    has_bias: bool = False
+    has_nan: bool = False
+
+
+_PARTIAL_TILES = _Trial("partial tiles", (10, 11), 2, Window((5, 3), (1, 1), (1, 1), (True, False)), True)
+_WIDE_TILES = _Trial("a long window", (250,), 1, Window((200,), (4,), (1,), (False,)))
+_REDONE_ROWS = _Trial("a NaN", (13,), 1, Window((3,), (1,), (2,), (False,)), has_nan=True)
+
+
+def first_mismatch(family: Family, kernels: Backend, device: torch.device) -> str | None:
+    """How `kernels` go wrong on `device`, or None if they agree with the portable back end."""
+    on_tensor_cores = family.kernel in ("forward", "backward") and family.dtype.itemsize == 2
+    trials = (_PARTIAL_TILES, _WIDE_TILES, _REDONE_ROWS) if on_tensor_cores else (_PARTIAL_TILES,)
+    with torch.no_grad(), torch.device("cpu"):
+        return next(
+            (found for trial in trials for found in _mismatches(family, trial, kernels, device)), None
+        )
+
+
+def _mismatches(family: Family, trial: _Trial, kernels: Backend, device: torch.device) -> Iterator[str]:
+    inputs, expected = _arguments(family, trial)
+    *moved, results = (
+        *(value.to(device) if isinstance(value, Tensor) else value for value in inputs),
+        {name: None if value is None else value.to(device, copy=True) for name, value in expected.items()},
+    )
+    getattr(PortableBackend(), family.kernel)(trial.window, *inputs, *expected.values())
+    try:
+        getattr(kernels, family.kernel)(trial.window, *moved, *results.values())
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        yield str(error)
+        return
+    for name, due in expected.items():
+        if due is not None:
+            limit = _TOLERANCE[family.dtype] * due.nan_to_num(0).abs().max().item()
+            wrong = ~results[name].cpu().double().isclose(due.double(), rtol=0, atol=limit, equal_nan=True)
+            if wrong.any():
+                yield f"{int(wrong.sum())} of {wrong.numel()} values of {name} are wrong with {trial.name}"
+
+
+def _arguments(family: Family, trial: _Trial) -> tuple[list[Any], dict[str, Any]]:
+    """The kernel's arguments after the window: its inputs, and its results by name."""
+    generator = torch.Generator().manual_seed(0)
+    precise, rows = accumulation_dtype(family.dtype), (1, *trial.space, trial.heads)
+
+    def random(*shape: int, dtype: torch.dtype = family.dtype) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=precise).to(dtype)
+
+    def unwritten(**likes: Tensor | None) -> dict[str, Any]:
+        return {
+            name: like if like is None else torch.full_like(like, _UNWRITTEN) for name, like in likes.items()
+        }
+
+    kernel_size = trial.window.kernel_size
+    bias = random(trial.heads, *(2 * k - 1 for k in kernel_size), dtype=precise) if trial.has_bias else None
+    query, weights = random(*rows, family.dim), random(*rows, math.prod(kernel_size))
+    if family.kernel == "scores":
+        return [query, random(*query.shape), bias, -1.0], unwritten(weights=weights)
+    if family.kernel in ("gather", "scatter"):
+        return [weights, query], unwritten(sums=query)
+    if family.kernel == "bias_gradient":
+        return [weights], unwritten(grad_bias=bias)
+
+    key, value = random(*rows[:-1], 1, family.dim), random(*rows[:-1], 1, family.value_dim)
+    grad_output, grad_logsumexp = random(*rows, family.value_dim), random(*rows, dtype=precise)
+    if trial.has_nan:
+        (value if family.kernel == "forward" else grad_output)[0, 0] = math.nan
+    inputs: list[Any] = [family.dim**-0.5, query, key, value, bias]
+    results = unwritten(output=grad_output, logsumexp=grad_logsumexp)
+    if family.kernel == "forward":
+        return inputs, results
+    inputs += results.values()
+    PortableBackend().forward(trial.window, *inputs)
+    grads = unwritten(grad_query=query, grad_key=key, grad_value=value, grad_bias=bias)
+    return [*inputs, grad_output, grad_logsumexp], grads

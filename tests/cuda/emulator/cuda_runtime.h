@@ -1,0 +1,43 @@
+// The few calls of the CUDA runtime that the launch logic makes, with the real one's refusals.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+
+enum cudaError_t { cudaSuccess, cudaErrorEmulated };
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
+struct cudaFuncAttributes {};
+using cudaStream_t = struct Stream*;
+
+struct dim3 {
+  unsigned x;
+  explicit dim3(unsigned count) : x(count) {}
+};
+
+namespace emulator {
+cudaError_t find_image();
+cudaError_t allow_shared_bytes(void* kernel, int bytes);
+cudaError_t launch(void* kernel, dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream,
+                   const std::function<void()>& body);
+}  // namespace emulator
+
+const char* cudaGetErrorString(cudaError_t status);
+cudaError_t cudaSetDevice(int device);
+
+template <typename Kernel>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, Kernel*) {
+  return emulator::find_image();
+}
+
+template <typename Kernel>
+cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute, int bytes) {
+  return emulator::allow_shared_bytes(reinterpret_cast<void*>(kernel), bytes);
+}
+
+template <typename Arguments>
+cudaError_t cudaLaunchKernel(void (*kernel)(Arguments), dim3 grid, dim3 block, void** arguments,
+                             size_t shared_bytes, cudaStream_t stream) {
+  static_assert(sizeof(Arguments) <= 4096, "kernel parameters are limited to 4 KB");
+  return emulator::launch(reinterpret_cast<void*>(kernel), grid, block, shared_bytes, stream,
+                          [=] { kernel(*static_cast<const Arguments*>(arguments[0])); });
+}
