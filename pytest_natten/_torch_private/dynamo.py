@@ -153,7 +153,8 @@ def listening(listener: Listener) -> Iterator[None]:
         for owner, name, hook in hooks:
             if not hasattr(owner, name):
                 raise RuntimeError(
-                    f"graph breaks cannot be watched on torch {torch.__version__}: it has no {owner.__name__}.{name}"
+                    f"graph breaks cannot be watched on torch {torch.__version__}: "
+                    f"it has no {owner.__name__}.{name}"
                 )
             stack.enter_context(patch.object(owner, name, hook(getattr(owner, name), listener)))
         yield

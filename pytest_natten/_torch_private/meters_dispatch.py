@@ -2,8 +2,11 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch._C import DispatchKey
@@ -15,11 +18,14 @@ Observer = Callable[[Any, tuple[Any, ...], dict[str, Any], Any], None]
 
 # Higher-order ops that only call the functions they are given.
 _CONTROL_FLOW = {
-    "cond", "while_loop", "while_loop_stack_output", "scan", "associative_scan", "map_impl", "invoke_subgraph",
-    "run_and_save_rng_state", "run_with_rng_state", "graphsafe_run_with_rng_state", "inductor_compiled_code",
+    "cond", "while_loop", "while_loop_stack_output", "scan", "associative_scan", "map_impl",
+    "invoke_subgraph", "inductor_compiled_code",
+    "run_and_save_rng_state", "run_with_rng_state", "graphsafe_run_with_rng_state",
 }  # fmt: skip
 # Higher-order ops whose plain kernel calls the op that they wrap.
 _OP_WRAPPERS = {"auto_functionalized", "auto_functionalized_v2", "with_effects"}
+_VECTOR_PRODUCTS = ("mv", "addmv", "dot")
+_MATRIX_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "flex_attention")
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 tree_map = pytree.tree_map
@@ -72,6 +78,18 @@ def is_composite(op: OpOverload) -> bool:
     )
 
 
+def is_composite_name(name: str) -> bool:
+    """Whether the op is only a recipe of other ops, whichever way it is called without `out=`."""
+    variants = [op for op in overloads(find_op(name)) if torch._C._dispatch_has_kernel(op.name())]
+    variants = [op for op in variants if not any(argument.is_out for argument in op._schema.arguments)]
+    return bool(variants) and all(map(is_composite, variants))
+
+
+def runs_on_meta(op: OpOverload) -> bool:
+    """A custom kernel registered for every device could read through a meta tensor's null pointer."""
+    return op.namespace == "aten" or _has_kernel(op, DispatchKey.Meta)
+
+
 class OpObserver(TorchDispatchMode):
     """Calls `observe(op, args, kwargs, output)` after each op. Compiled code still compiles under it."""
 
@@ -113,6 +131,33 @@ class OpObserver(TorchDispatchMode):
 
 def _is_dense(tensor: torch.Tensor) -> bool:
     return not tensor.is_nested and not tensor.is_mkldnn
+
+
+@functools.lru_cache(maxsize=64)
+def _fused_products(source: str) -> list[str]:
+    """The products that Inductor's generated code computes itself, out of the dispatcher's sight."""
+    # A kernel is named after the ops that it came from, but a mere copy of an operand is too.
+    sure = "extern_kernels." not in source or "micro_gemm" in source
+    found = set()
+    for kernel in re.findall(r"(?m)^(\w*fused\w+) = async_compile", source):
+        candidates = _VECTOR_PRODUCTS + (_MATRIX_PRODUCTS if sure or "_tem_" in kernel else ())
+        found.update(op for op in candidates if f"_{op}_" in kernel)
+    return sorted(found)
+
+
+@contextmanager
+def watching_inductor(on_fused_product: Callable[[str], None]) -> Iterator[None]:
+    from torch._inductor.output_code import CompiledFxGraph
+
+    original = CompiledFxGraph.__call__
+
+    def call(graph: CompiledFxGraph, *args: Any) -> Any:
+        for op in _fused_products(getattr(graph, "source_code", "")):
+            on_fused_product(op)
+        return original(graph, *args)
+
+    with patch.object(CompiledFxGraph, "__call__", call):
+        yield
 
 
 def in_backward() -> bool:

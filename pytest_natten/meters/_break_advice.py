@@ -7,7 +7,8 @@ _FIXES = [
     (
         r"Tensor\.item\(\)|_local_scalar_dense|[Tt]olist|Data dependent operator",
         "Keep the value in a tensor (torch.where, clamp and arithmetic take 0-d tensors), or read it outside "
-        "the compiled code. If a Python number is needed, set torch._dynamo.config.capture_scalar_outputs = True.",
+        "the compiled code. If a Python number is needed, set "
+        "torch._dynamo.config.capture_scalar_outputs = True.",
     ),
     (
         r"[Dd]ata-dependent (branching|jump)",

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils import flop_counter
 
-from pytest_natten._torch_private.meters_dispatch import find_op, is_composite, op_name, overloads, tree_map
+from pytest_natten._torch_private.meters_dispatch import find_op, is_composite_name, op_name, tree_map
 
 Formula = Callable[..., int]
 Shape = Sequence[int]
@@ -89,10 +89,9 @@ def _recurrent_layer_backward(*args: Any, **_: Any) -> int:
 _OWN: dict[str, Formula] = {
     **dict.fromkeys(["aten::mv", "aten::dot", "aten::vdot", "aten::_int_mm"], _product),
     **dict.fromkeys(
-        ["aten::addmv", "aten::addmv_", "aten::addmm_", "aten::_addmm_activation"]
-        + ["aten::addbmm", "aten::addbmm_", "aten::baddbmm_"],
-        _added_product,
+        ["aten::addmv", "aten::addmv_", "aten::addmm_", "aten::_addmm_activation"], _added_product
     ),
+    **dict.fromkeys(["aten::addbmm", "aten::addbmm_", "aten::baddbmm_"], _added_product),
     # Torch's formulas for these fail on the overloads that take an output dtype.
     **dict.fromkeys(["aten::mm", "aten::bmm"], _product),
     **dict.fromkeys(["aten::addmm", "aten::baddbmm"], _added_product),
@@ -120,14 +119,13 @@ def _shape(value: Any) -> Any:
     return value.shape if isinstance(value, torch.Tensor) else value
 
 
-def _checked_name(op: Any, formula: object) -> str:
+def _checked_name(op: Any, formula: object, registered_only: bool) -> str:
     name = op_name(op)
-    found = find_op(name)
-    if found is None:
+    if find_op(name) is None and registered_only:
         raise ValueError(f"formulas names {name}, but no such op is registered")
     if not callable(formula):
         raise TypeError(f"the formula for {name} must be a function of the op's shapes, not {formula!r}")
-    if overloads(found) and all(map(is_composite, overloads(found))):
+    if is_composite_name(name):
         raise ValueError(f"{name} is made of other ops, which are counted instead: give formulas for those")
     return name
 
@@ -135,8 +133,10 @@ def _checked_name(op: Any, formula: object) -> str:
 class Formulas:
     """The user's formulas first, then ours, then those registered with torch."""
 
-    def __init__(self, custom: Mapping[Any, Formula] | None = None) -> None:
-        self._by_name = _OWN | {_checked_name(op, formula): formula for op, formula in (custom or {}).items()}
+    def __init__(self, custom: Mapping[Any, Formula] | None = None, registered_only: bool = True) -> None:
+        self._by_name = _OWN | {
+            _checked_name(op, formula, registered_only): formula for op, formula in (custom or {}).items()
+        }
 
     def covers(self, name: str) -> bool:
         return name in self._by_name or find_op(name) in flop_counter.flop_registry
@@ -152,8 +152,9 @@ class Formulas:
             whole = round(flops) if isinstance(flops, float) else operator.index(flops)
         except Exception as error:
             raise ValueError(
-                f"the FLOP formula of {name} failed with {type(error).__name__}: {error}. It is called with the "
-                "op's arguments, shapes in place of tensors, and the keyword out_shape; it must return a number."
+                f"the FLOP formula of {name} failed with {type(error).__name__}: {error}. It is called "
+                "with the op's arguments, shapes in place of tensors, and the keyword out_shape. "
+                "It must return a number."
             ) from error
         if whole < 0:
             raise ValueError(f"the FLOP formula of {name} returned {whole}")

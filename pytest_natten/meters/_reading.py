@@ -1,6 +1,7 @@
 """What the meters share: tables, inline expectations, and running a backward pass."""
 
 import dataclasses
+import gc
 import inspect
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
@@ -8,16 +9,22 @@ from typing import Any
 
 import torch
 
-from pytest_natten._torch_private.meters_dispatch import tensors_in
+from pytest_natten._torch_private.meters_dispatch import tensors_in, unwrap_compiled
 
 
 class Reading:
     """A meter's result. It prints as a table, which can be kept in a test as an inline expectation."""
 
+    finished = False
+    """False until the measured block has ended."""
+
     def table(self) -> str:
         raise NotImplementedError
 
     def __str__(self) -> str:
+        return self.table()
+
+    def _expectation(self) -> str:
         return self.table()
 
     def assert_expected(self, expected: str) -> None:
@@ -29,7 +36,7 @@ class Reading:
             raise TypeError(
                 f'assert_expected takes the table as a string literal (start with ""), not {expected!r}'
             )
-        actual = self.table() + "\n"
+        actual = self._expectation() + "\n"
         if textwrap.dedent(expected).strip() == actual.strip():
             actual = expected
         expecttest.assert_expected_inline(actual, expected, skip=1)
@@ -51,6 +58,14 @@ def check_callable(meter: str, fn: object) -> None:
         raise TypeError(
             f"{meter} takes a function or module and then its arguments, not a {type(fn).__name__}"
         )
+
+
+def is_block_form(fn: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether this is `with meter(model):`, as people write it for torch's own counter."""
+    if not isinstance(fn, torch.nn.Module) or args or kwargs:
+        return False
+    module = unwrap_compiled(fn)
+    return bool(inspect.signature(module.forward).parameters)
 
 
 def module_of(fn: Callable[..., Any] | None) -> torch.nn.Module | None:
@@ -83,6 +98,7 @@ def run_backward(output: Any) -> None:
         torch.autograd.grad(roots, leaves, seeds, allow_unused=True)
         return
     # Reentrant checkpoints refuse autograd.grad, and hide their parameters from the graph.
+    leaves += [value for value in gc.get_objects() if issubclass(type(value), torch.nn.Parameter)]
     before = [leaf.grad for leaf in leaves]
     try:
         for leaf in leaves:

@@ -13,11 +13,19 @@ from pytest_natten._torch_private import meters_dispatch as dispatch
 from pytest_natten.meters._formulas import Formula, Formulas
 from pytest_natten.meters._free_ops import is_free
 from pytest_natten.meters._modules import ModulePath, ModuleTracker
-from pytest_natten.meters._reading import Reading, check_callable, format_table, module_of, run_backward
+from pytest_natten.meters._reading import (
+    Reading,
+    check_callable,
+    format_table,
+    is_block_form,
+    module_of,
+    run_backward,
+)
 
 __all__ = ["Count", "FlopCount", "UncountedOpsWarning", "count_flops"]
 
 _UNITS = {"flops": ("FLOPs", 1), "macs": ("MACs", 2)}
+_FUSED = "inductor::fused_"
 _SUMS = {"aten::sum", "aten::mean", "aten::nansum"}
 # Autograd writes the outer product in these gradients as a broadcast multiplication.
 _VECTOR_PRODUCT_NODES = {"MvBackward0", "AddmvBackward0"}
@@ -136,7 +144,7 @@ class FlopCount(Reading):
         ]
         lines = [format_table([*rows, [], *modules] if modules else rows)]
         if self.uncounted:
-            lines.append(f"not counted, for want of a formula: {self._uncounted_names()}")
+            lines.append(f"not counted: {self._uncounted_names()}")
         if self.summed_products > self.total:
             lines.append(f"not counted, written as multiply-then-sum: {self.summed_products // divisor:,}")
         return "\n".join(lines)
@@ -172,6 +180,7 @@ class FlopCount(Reading):
             self._modules.name(self._root)
         self._products: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._stack = ExitStack()
+        self._stack.enter_context(dispatch.watching_inductor(lambda op: self._leave_out(_FUSED + op)))
         self._stack.enter_context(dispatch.OpObserver(self._observe))
         return self
 
@@ -179,12 +188,17 @@ class FlopCount(Reading):
         __tracebackhide__ = True
         assert self._stack is not None
         self._stack.close()
+        self.finished = error_type is None
         del self._modules, self._root
         if error_type is None and self.uncounted and self._on_uncounted != "ignore":
-            message = (
-                f"the FLOP count leaves out {self._uncounted_names()}, for want of a formula. Register one with "
-                "torch.utils.flop_counter.register_flop_formula, or pass formulas={op: formula}."
-            )
+            message = f"the FLOP count leaves out {self._uncounted_names()}."
+            if any(not name.startswith(_FUSED) for name in self.uncounted):
+                message += (
+                    " Give an op a formula with torch.utils.flop_counter.register_flop_formula,"
+                    " or pass formulas={op: formula}."
+                )
+            if any(name.startswith(_FUSED) for name in self.uncounted):
+                message += " Products inside Inductor's own kernels show with backend='aot_eager'."
             if self._on_uncounted == "raise":
                 raise AssertionError(message)
             warnings.warn(message, UncountedOpsWarning, stacklevel=_levels_to_caller())
@@ -200,7 +214,10 @@ class FlopCount(Reading):
             self.free[name] = self.free.get(name, 0) + 1
             self._follow_products(name, args, output)
         else:
-            self.uncounted[name] = self.uncounted.get(name, 0) + 1
+            self._leave_out(name)
+
+    def _leave_out(self, name: str) -> None:
+        self.uncounted[name] = self.uncounted.get(name, 0) + 1
 
     def _add(self, name: str, flops: int) -> None:
         key = self._modules.current(), name
@@ -237,14 +254,6 @@ def _levels_to_caller() -> int:
     return levels
 
 
-def _needs_arguments(module: torch.nn.Module) -> bool:
-    try:
-        inspect.signature(dispatch.unwrap_compiled(module).forward).bind()
-    except TypeError:
-        return True
-    return False
-
-
 def count_flops(
     fn: Callable[..., Any] | None = None,
     /,
@@ -263,7 +272,7 @@ def count_flops(
     if on_uncounted not in ("warn", "raise", "ignore"):
         raise ValueError(f"on_uncounted must be 'warn', 'raise' or 'ignore', not {on_uncounted!r}")
     count = FlopCount(Formulas(formulas), on_uncounted, module_of(fn))
-    if fn is None or (isinstance(fn, torch.nn.Module) and not args and not kwargs and _needs_arguments(fn)):
+    if fn is None or is_block_form(fn, args, kwargs):
         if backward or args or kwargs:
             raise TypeError("as a context manager, count_flops takes only formulas and on_uncounted")
         return count
