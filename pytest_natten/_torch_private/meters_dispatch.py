@@ -138,10 +138,10 @@ def _fused_products(source: str) -> list[str]:
     """The products that Inductor's generated code computes itself, out of the dispatcher's sight."""
     # A kernel is named after the ops that it came from, but a mere copy of an operand is too.
     sure = "extern_kernels." not in source or "micro_gemm" in source
-    found = set()
+    found: set[str] = set()
     for kernel in re.findall(r"(?m)^(\w*fused\w+) = async_compile", source):
         candidates = _VECTOR_PRODUCTS + (_MATRIX_PRODUCTS if sure or "_tem_" in kernel else ())
-        found.update(op for op in candidates if f"_{op}_" in kernel)
+        found.update(op for op in candidates if f"_{op}_" in kernel.replace("dot_product", ""))
     return sorted(found)
 
 
@@ -176,8 +176,7 @@ def running_node() -> tuple[int, str] | None:
 
 
 def unwrap_compiled(module: torch.nn.Module) -> torch.nn.Module:
-    original = module._modules.get("_orig_mod")
-    return module if original is None else original
+    return module._orig_mod if "_orig_mod" in module._modules else module  # type: ignore[return-value]
 
 
 def running_modules() -> Iterator[torch.nn.Module]:

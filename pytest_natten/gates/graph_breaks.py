@@ -105,11 +105,13 @@ def conclude(session: pytest.Session) -> None:
 
 def _verdict(gate: Gate, comparison: Comparison, frames: int, failed: bool, start: Path) -> str:
     watched = [each for each in comparison.sightings if each.watched]
+    excess = sum(each.status == NEW and each.found.kind == RECOMPILE for each in watched)
     new, known = (sum(each.status == status for each in watched) for status in (NEW, KNOWN))
     recompiles = sum(sum(each.tests.values()) for each in watched if each.found.kind == RECOMPILE)
-    parts = [counted(new, "new break" if gate.path else "break")]
+    parts = [counted(new - excess, "new break" if gate.path else "break")]
     parts += [f"{known} known", f"{len(comparison.fixed)} fixed"] if gate.path else []
     tally = f"{', '.join(parts)}, {counted(recompiles, 'recompile')}"
+    tally += f" (too many in {counted(excess, 'place')})" if excess else ""
     tally += "" if frames or watched else " (nothing was compiled in this run)"
     if gate.path and gate.update:
         return f"{tally}. {short_path(str(gate.path), start)} now holds {len(comparison.updated)}."

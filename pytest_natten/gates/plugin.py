@@ -10,6 +10,7 @@ import pytest
 
 from pytest_natten import _options
 from pytest_natten.gates import _mail
+from pytest_natten.gates._lost_settings import refuse_lost_settings
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -27,6 +28,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers", "fullgraph(max_recompiles=None): fail the test on a graph break in any torch.compile"
     )
+    refuse_lost_settings(config)
     gate_options = ("baseline", "max-recompiles")
     if any(_options.switch(config, name) for name in ("graph-breaks", "update-baseline")) or any(
         _options.value(config, name, str) for name in gate_options

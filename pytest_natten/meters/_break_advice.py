@@ -20,7 +20,7 @@ _FIXES = [
         "torch._dynamo.config.capture_dynamic_output_shape_ops = True.",
     ),
     (
-        r"builtin operator `print`|[Ll]ogger|logging|warnings?\.warn|_warnings",
+        r"builtin operator `print`|[Ll]ogger|logging|builtin `_warnings",
         "Log outside the compiled code, or under `if not torch.compiler.is_compiling():`.",
     ),
     (
@@ -35,7 +35,8 @@ _FIXES = [
     ),
     (
         r"C/C\+\+ Python extension|pybind",
-        "Wrap the native function in a torch.library.custom_op with a fake kernel.",
+        "Call it outside the compiled code or, if it works on tensors, wrap it in a torch.library.custom_op "
+        "with a fake kernel.",
     ),
     (r"Tensor\.backward\(\)", "Compile the forward pass alone, and call backward() on its result."),
     (
@@ -93,7 +94,7 @@ def first_match(fixes: list[tuple[str, str]], text: str) -> str:
     return next((fix for pattern, fix in fixes if re.search(pattern, text)), "")
 
 
-def explain(text: str) -> tuple[str, str, str]:
+def explain(text: str, innermost_file: str) -> tuple[str, str, str]:
     """The reason, its detail and the fix. Of a chain of breaks the first is the cause."""
     cause = text.partition("*** While handling")[0]
     head, _, rest = cause.partition("\n  Explanation:")
@@ -104,4 +105,6 @@ def explain(text: str) -> tuple[str, str, str]:
     detail = detail.partition(" The branch condition involves")[0]
     useful = [hint for hint in hints if not _BOILERPLATE.search(hint)]
     fix = first_match(_FIXES, f"{reason}\n{detail}\n{context.partition('For more details')[0]}")
+    if "graph_break()" in reason and re.search(r"torch[/\\]optim[/\\]", innermost_file):
+        detail, fix = "torch.optim breaks the graph around each step.", "Step outside this function."
     return reason, detail, fix or " ".join(useful[:2])

@@ -15,6 +15,7 @@ from traceback import FrameSummary
 _PACKAGE = Path(__file__).parent.parent
 _OURS = [_PACKAGE / name for name in ("meters", "gates", "_torch_private")]
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
+_Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 _RUNNERS = ("_pytest/", "pluggy/", "xdist/", "execnet/", "pytest/")
 
 
@@ -28,7 +29,7 @@ def _is_machinery(file: str) -> bool:
     path = Path(file)
     if file.startswith(("<pytest_natten", "<frozen", "<eval_with_key")):
         return True
-    if any(path.is_relative_to(folder) for folder in [*_OURS, sys.modules["torch"].__path__[0]]):
+    if any(path.is_relative_to(folder) for folder in [*_OURS, Path(sys.modules["torch"].__path__[0])]):
         return True
     installed = installed_path(file)
     return installed.startswith(_RUNNERS) if installed else path.is_relative_to(_STANDARD_LIBRARY)
@@ -53,7 +54,7 @@ class Statement:
 
 def _statements(node: ast.AST, scope: tuple[str, ...]) -> Iterator[tuple[ast.stmt, tuple[str, ...]]]:
     for child in ast.iter_child_nodes(node):
-        named = isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
+        named = isinstance(child, _Definition)
         inner = (*scope, child.name) if named else scope  # type: ignore[attr-defined]
         if isinstance(child, ast.stmt):
             yield child, inner
@@ -70,7 +71,7 @@ def _parsed(source: str) -> list[tuple[ast.stmt, tuple[str, ...]]]:
 
 
 def _header(node: ast.stmt) -> str:
-    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+    if isinstance(node, _Definition):
         return f"{'class' if isinstance(node, ast.ClassDef) else 'def'} {node.name}"
     return ast.unparse(node).partition("\n")[0]
 
@@ -88,7 +89,10 @@ def statement_at(file: str, line: int, function: str) -> Statement:
     ]
     if not around:
         return Statement(function, linecache.getline(file, line).strip())
-    node, scope = next((entry for entry in around if entry[0].lineno == line), around[-1])
+    starting = (
+        entry for entry in around if entry[0].lineno == line and not isinstance(entry[0], _Definition)
+    )
+    node, scope = next(starting, around[-1])
     code = _header(node)
     twins = [other for other, other_scope in statements if other_scope == scope and _header(other) == code]
     return Statement(".".join(scope) or "<module>", code, twins.index(node) + 1)

@@ -73,18 +73,21 @@ def _assemble(events: list[Event], kernel_ends: list[float], device_name: str | 
 def from_profiler(recorded: Iterable[Any], device_name: str | None) -> Trace:
     events, kernel_ends = [], []
     for event in recorded:
+        if not hasattr(event, "input_dtypes"):
+            raise ValueError(
+                "this torch's events hold no dtypes: pass a file from export_chrome_trace instead"
+            )
         if event.device_type.name != "CPU":
             kernel_ends.append(event.time_range.end)
         elif not event.name.startswith(("[", "Activity Buffer")):
             dims = getattr(event, "structured_input_shapes", None) or event.input_shapes or []
-            types = getattr(event, "input_dtypes", None) or ["float" if shape else "" for shape in dims]
             events.append(
                 Event(
                     event.name,
                     event.thread,
                     event.time_range.start,
                     event.time_range.end,
-                    types or None,
+                    event.input_dtypes or None,
                     dims,
                     getattr(event, "structured_input_strides", None) or [],
                     event.concrete_inputs or [],

@@ -122,7 +122,9 @@ class _Switchboard:
             record.compiled_frames += 1
 
     def broke(self, text: str, stack: Sequence[FrameSummary]) -> None:
-        self._publish(_located(GRAPH_BREAK, stack, *advice.explain(text)))
+        self._publish(
+            _located(GRAPH_BREAK, stack, *advice.explain(text, stack[-1].filename if stack else ""))
+        )
 
     def recompiling(self, code: CodeType, guards: Sequence[str]) -> None:
         # Dynamo lists the most recently used graph first, as "0/1: guard  # origin".

@@ -2,6 +2,7 @@
 
 import math
 import os
+import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
@@ -94,7 +95,10 @@ class OpProfile:
         _synchronize()
         self._profiler.stop()
         if error_type is None:
-            self._read_events(self._profiler.events())
+            with tempfile.TemporaryDirectory() as folder:  # a trace has the dtypes on every torch version
+                path = Path(folder, "trace.json")
+                self._profiler.export_chrome_trace(str(path))
+                self._read(_trace.from_file(path), ran_here=True)
         del self._profiler
 
     def _read_events(self, events: Any) -> None:

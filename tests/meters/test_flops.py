@@ -255,6 +255,21 @@ def test_inductor(count_flops):
     assert (flops.total, flops.uncounted) == (240, {"inductor::fused_mv": 1})
 
 
+@pytest.mark.slow
+def test_inductor_agrees_with_eager_on_a_transformer_layer(count_flops):
+    layer, x = nn.TransformerEncoderLayer(16, 2, 24, 0.0, batch_first=True), leaf(3, 7, 16)
+    assert (
+        count_flops(torch.compile(layer), x, backward=True).total
+        == count_flops(layer, x, backward=True).total
+    )
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("convert", [torch.jit.script, torch.fx.symbolic_trace])
+def test_converted_modules(count_flops, convert):
+    assert count_flops(convert(mlp()), leaf(4, 5), backward=True).total == 3 * 384
+
+
 def test_a_zero_is_never_silent(count_flops):
     x = torch.eye(3)
     with pytest.warns(UncountedOpsWarning, match="meters_flops::mystery") as caught:

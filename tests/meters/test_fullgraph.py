@@ -135,6 +135,25 @@ def test_the_functions_own_error_comes_through(assert_fullgraph):
         assert_fullgraph(refuse, X)
 
 
+def test_a_caught_error_leaves_the_function_eager_and_is_reported():
+    def checked(x):
+        if len(x) < 3:
+            raise ValueError("too small")
+        return torch.compiler.is_compiling()
+
+    compiled = torch.compile(checked, backend="eager")
+    with record_graph_breaks() as record, pytest.raises(ValueError, match="too small"):
+        compiled(X[:2])
+    assert not compiled(X)
+    assert "eagerly from then on" in record.breaks[0].fix
+
+
+def test_an_optimisers_own_break_is_not_blamed_on_the_user(assert_fullgraph):
+    optimiser = torch.optim.SGD(nn.Linear(3, 3).parameters())
+    found = breaks_of(assert_fullgraph, lambda: optimiser.step(), backend="eager")
+    assert [each.detail for each in found] == ["torch.optim breaks the graph around each step."]
+
+
 def test_a_dispatch_mode_is_a_fallback(assert_fullgraph):
     with FlopCounterMode(display=False):
         (found,) = breaks_of(assert_fullgraph, lambda x: branch(x), X)

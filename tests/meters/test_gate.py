@@ -126,6 +126,7 @@ def test_moving_and_reformatting_code_changes_nothing(recorded):
         "return x * x.sum().item()",
         "# Why.\n    return (\n        x\n        * x.sum().item()\n    )",
     )
+    recorded.edit("model.py", "import torch", "import math\nimport torch")
     assert "0 new breaks, 2 known, 0 fixed" in recorded.run(CHECK)
     recorded.run(*UPDATE)
     assert recorded.baseline.read_bytes() == before
@@ -254,7 +255,7 @@ def test_recompiles(project):
         in output
     )
     project.run("--natten-max-recompiles=2")
-    project.run("--natten-max-recompiles=1", status=1)
+    assert "2 recompiles (too many in 1 place)" in project.run("--natten-max-recompiles=1", status=1)
     project.run("--natten-max-recompiles=1", *UPDATE)
     project.run("--natten-max-recompiles=1", CHECK)
     project.edit("test_model.py", "range(3)", "range(4)")
@@ -398,6 +399,14 @@ def test_settings_that_cannot_work(project, monkeypatch):
     assert "name of the file" in project.run("--natten-html", "test_model.py", status=refused)
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
     assert "turns torch.compile off" in project.run("--natten-graph-breaks", status=refused)
+
+
+def test_a_report_path_cannot_turn_the_gate_off(project, tmp_path):
+    project.pytester.makeini("[pytest]\npythonpath = .\nnatten_graph_breaks = true")
+    report = tmp_path / "report.html"
+    project.run("--natten-html", report, status=1)
+    assert f"write --natten-html={report}" in project.run("--natten-html", report, status=4)
+    project.run(f"--natten-html={report}", status=1)
 
 
 def test_a_failed_write_fails_the_run_and_keeps_the_old_file(recorded, monkeypatch):

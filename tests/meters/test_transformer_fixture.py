@@ -1,11 +1,16 @@
 """Every gate on the transformer in fixtures/."""
 
+import json
+import re
+import shlex
 import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 
-FIXTURE = Path(__file__).parents[2] / "fixtures" / "transformer"
+ROOT = Path(__file__).parents[2]
+FIXTURE = ROOT / "fixtures" / "transformer"
 
 
 @pytest.fixture
@@ -16,12 +21,27 @@ def model_file(pytester):
     return pytester.path / "tiny_transformer.py"
 
 
-def test_it_is_green(pytester, model_file):
-    result = pytester.runpytest("--natten-html=report.html")
+def documented_ci_command():
+    workflow = re.search(r"```yaml\n(.*?)```", (ROOT / "docs" / "ci.md").read_text(), re.DOTALL)[1]
+    (step,) = (
+        step for step in yaml.safe_load(workflow)["jobs"]["gates"]["steps"] if step.get("name") == "Test"
+    )
+    return shlex.split(step["run"])
+
+
+def test_it_is_green_under_the_documented_ci_job(pytester, model_file, monkeypatch):
+    monkeypatch.setenv("PYTEST_XDIST_AUTO_NUM_WORKERS", "1")
+    program, *options = documented_ci_command()
+    assert program == "pytest"
+    result = pytester.runpytest(*options)
     result.assert_outcomes(passed=9)
     assert result.ret == 0
     result.stdout.fnmatch_lines(["0 new breaks, 1 known, 0 fixed, 0 recompiles"])
-    assert "Transformer.blocks.1.attention.qkv" in (pytester.path / "report.html").read_text(encoding="utf-8")
+    reports = pytester.path / "reports"
+    assert "Transformer.blocks.1.attention.qkv" in (reports / "ops.html").read_text(encoding="utf-8")
+    report = json.loads((reports / "ops.json").read_text(encoding="utf-8"))
+    sections = "graph_breaks", "flops", "activation_memory", "memory_sweeps", "op_profiles"
+    assert [len(report[name]) for name in sections] == [1, 2, 1, 1, 1]
 
 
 def test_a_planted_item_turns_it_red_at_the_right_line(pytester, model_file):
