@@ -1,15 +1,16 @@
 """Neighborhood attention for PyTorch, with the API of every NATTEN generation."""
 
-import sys
+import importlib as _importlib
+import sys as _sys
 
 from natten import backends, context, experimental, flex, flops, functional, modules, types, utils
-from natten._arguments import for_rank
+from natten._arguments import for_rank as _for_rank
 from natten._backends import describe_backend
 from natten._compat import submodules as _submodules
 from natten._neighborhood import neighborhood_attention as _neighborhood_attention
 from natten.backends import *  # noqa: F403
 from natten.context import *  # noqa: F403
-from natten.functional import attention, merge_attentions
+from natten.functional import attention, merge_attentions, neighborhood_attention_generic
 from natten.modules import NeighborhoodAttention1D, NeighborhoodAttention2D, NeighborhoodAttention3D
 
 __version__ = "0.21.7"
@@ -20,14 +21,20 @@ pytest_plugins = ["pytest_natten.plugin"]
 # Callers read this as "the fused functions work", which holds on every device.
 HAS_LIBNATTEN = True
 
-na1d = for_rank(1, "natten.na1d", _neighborhood_attention)
-na2d = for_rank(2, "natten.na2d", _neighborhood_attention)
-na3d = for_rank(3, "natten.na3d", _neighborhood_attention)
+na1d = _for_rank(1, "natten.na1d", _neighborhood_attention)
+na2d = _for_rank(2, "natten.na2d", _neighborhood_attention)
+na3d = _for_rank(3, "natten.na3d", _neighborhood_attention)
 
 NeighborhoodAttention = NeighborhoodAttention2D
 
-_submodules.install(sys.modules[__name__])
-del for_rank, sys
+_submodules.install(_sys.modules[__name__])
+
+
+def __getattr__(name: str) -> object:
+    if name in ("distributed", "profiler"):  # loaded on demand
+        return _importlib.import_module(f"natten.{name}")
+    raise AttributeError(f"module 'natten' has no attribute {name!r}")
+
 
 __all__ = [
     "HAS_LIBNATTEN",
@@ -48,6 +55,7 @@ __all__ = [
     "na1d",
     "na2d",
     "na3d",
+    "neighborhood_attention_generic",
     "types",
     "utils",
 ]

@@ -19,7 +19,11 @@ def shown(value: Any) -> Any:
     """`value` with its traced sizes fixed: Dynamo drops the text of an error that formats a dynamic one."""
     if isinstance(value, list | tuple):
         return tuple(shown(entry) for entry in value)
-    return operator.index(value) if type(value) in (int, torch.SymInt) else value
+    if torch.compiler.is_compiling() and type(value) in (int, float, torch.SymInt):
+        from torch.fx.experimental.symbolic_shapes import guard_scalar  # a slow import
+
+        return guard_scalar(value)
+    return value
 
 
 def is_size(value: object) -> bool:
@@ -39,7 +43,7 @@ def _is_sequence(value: object) -> bool:
 def _size(name: str, entry: Any, whole: Any) -> int:
     if is_size(entry):
         return entry
-    if isinstance(entry, bool) or not hasattr(entry, "__index__"):  # which NumPy's integers have
+    if isinstance(entry, bool | float) or not hasattr(entry, "__index__"):  # which NumPy's integers have
         advice = ""
         if name == "dilation" and isinstance(whole, str):
             advice = ". NATTEN 0.14.4 read a string as max(min(map size) // kernel_size, 1): pass that number"
@@ -68,6 +72,16 @@ def flags_per_axis(value: Any, rank: int) -> tuple[bool, ...]:
             f"is_causal must be a bool or one bool per space axis, got is_causal={shown(value)!r}"
         )
     return tuple(value)
+
+
+def scale_or_default(scale: Any) -> float | None:
+    """None stands for the default, as 0 does in the public functions."""
+    if scale is not None and type(scale) is not float:
+        if isinstance(scale, bool | str):
+            raise TypeError(f"scale must be a number or None, got {scale=}")
+        if isinstance(scale, Tensor) and scale.requires_grad:
+            raise TypeError("scale gets no gradient: multiply query by a learned scale, and pass scale=1.0")
+    return scale or None
 
 
 def require_tensor(name: str, value: object) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from natten._arguments import scale_or_default
 from natten._dense import checked_operands, dense_attention
 from natten._hints import check_hints
 from natten._packed import packed_attention
@@ -52,9 +53,9 @@ def attention(
         The contiguous output, `[batch, length, heads, value_dim]`, or `(output, logsumexp)`.
     """
     check_hints("fmha", backend, kernel_schedule)
-    if not isinstance(is_causal, bool) or isinstance(scale, bool | str):
-        raise TypeError(f"is_causal must be a bool and scale a number or None, got {is_causal=} and {scale=}")
-    operands, scale = checked_operands(query, key, value), scale or None
+    if not isinstance(is_causal, bool):
+        raise TypeError(f"is_causal must be a bool, got {is_causal=}")
+    operands, scale = checked_operands(query, key, value), scale_or_default(scale)
     given = {
         "seqlens_Q": seqlens_Q,
         "seqlens_KV": seqlens_KV,

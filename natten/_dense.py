@@ -7,13 +7,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from natten._arguments import require_tensor, shown
 from natten._backends.interface import accumulation_dtype
 from natten._ops import FORWARD
 from natten._ops.op import autocast
 from natten._ops.validation import DTYPES
+
+_Result = tuple[Tensor, Tensor]  # an output and its logsumexp
+# Up to this many queries or keys, an attention matrix is no larger than the other tensors.
+_SHORT = 64
 
 
 def _is_autocasting(tensor: Tensor) -> bool:
@@ -57,6 +61,13 @@ def checked_operands(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor,
     return query, key, value
 
 
+def _heads_first(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    """With a key and a value head for each query head."""
+    if key.shape[2] != query.shape[2]:
+        key, value = (tensor.repeat_interleave(query.shape[2] // key.shape[2], 2) for tensor in (key, value))
+    return [tensor.transpose(1, 2) for tensor in (query, key, value)]
+
+
 def explicit_attention(
     query: Tensor, key: Tensor, value: Tensor, scale: float | None, masked: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -64,11 +75,9 @@ def explicit_attention(
 
     A query with no key gets zeros and -inf.
     """
-    precise, kv_heads = accumulation_dtype(query.dtype), key.shape[2]
+    precise = accumulation_dtype(query.dtype)
     with torch.autocast(query.device.type, enabled=False) if _is_autocasting(query) else nullcontext():
-        q, k, v = (tensor.to(precise).transpose(1, 2) for tensor in (query, key, value))
-        if kv_heads != q.shape[1]:
-            k, v = (tensor.repeat_interleave(q.shape[1] // kv_heads, 1) for tensor in (k, v))
+        q, k, v = _heads_first(query.to(precise), key.to(precise), value.to(precise))
         logits = q @ (k * (q.shape[-1] ** -0.5 if scale is None else scale)).transpose(2, 3)
         if masked is None:
             output, logsumexp = logits.softmax(-1) @ v, logits.logsumexp(-1)
@@ -80,25 +89,68 @@ def explicit_attention(
     return output.transpose(1, 2), logsumexp.transpose(1, 2)
 
 
+def _square(query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale: float | None) -> _Result:
+    """With as many keys as queries, dense attention is a window over everything."""
+    return tuple(FORWARD[1](query, key, value, None, (key.shape[1],), (1,), (is_causal,), scale, (), ()))
+
+
+def _more_queries(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> _Result:
+    """Blocks of queries become heads that share their keys."""
+    length, heads, side = query.shape[1], query.shape[2], key.shape[1]
+    blocks = (length + side - 1) // side
+    padded = pad(query, (0, 0, 0, 0, 0, blocks * side - length))
+    folded = padded.unflatten(1, (side, blocks)).transpose(2, 3).flatten(2, 3)
+    output, logsumexp = (
+        result.unflatten(2, (heads, blocks)).transpose(2, 3).flatten(1, 2).narrow(1, 0, length)
+        for result in _square(folded, key, value, False, scale)
+    )
+    return output, logsumexp
+
+
+def _more_keys(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> _Result:
+    """Blocks of keys become batch entries, whose results are merged."""
+    batch, side = query.shape[:2]
+    blocks = key.shape[1] // side
+    whole = blocks * side
+    k, v = (tensor[:, :whole].unflatten(1, (blocks, side)).flatten(0, 1) for tensor in (key, value))
+    results = _square(query[:, None].expand(-1, blocks, -1, -1, -1).flatten(0, 1), k, v, False, scale)
+    outputs, logsumexps = (result.unflatten(0, (batch, blocks)) for result in results)
+    merged = (outputs * logsumexps.softmax(1)[..., None]).sum(1), logsumexps.logsumexp(1)
+    rest = _with_logsumexp(query, key[:, whole:], value[:, whole:], False, scale)
+    return _merge([merged[0], rest[0]], [merged[1], rest[1]])
+
+
+def _with_logsumexp(
+    query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale: float | None
+) -> _Result:
+    """Memory is linear in the lengths: unless one of them is short, the fused op does the work."""
+    length, key_length = query.shape[1], key.shape[1]
+    # An exported graph has to serve all lengths, so it cannot branch on them.
+    if torch.compiler.is_exporting() or torch.jit.is_tracing() or key_length <= _SHORT or length <= _SHORT:
+        masked = query.new_ones(length, key_length, dtype=torch.bool).triu(1) if is_causal else None
+        return explicit_attention(query, key, value, scale, masked)
+    if length == key_length or (is_causal and length < key_length):
+        return _square(query, key[:, :length], value[:, :length], is_causal, scale)
+    if is_causal:
+        early = _square(query[:, :key_length], key, value, True, scale)
+        late = _with_logsumexp(query[:, key_length:], key, value, False, scale)
+        return torch.cat([early[0], late[0].to(query.dtype)], 1), torch.cat([early[1], late[1]], 1)
+    return (_more_queries if length > key_length else _more_keys)(query, key, value, scale)
+
+
 def dense_attention(
     query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale: float | None, return_lse: bool
 ) -> tuple[Tensor, ...]:
     """The output, and the logsumexp if it is asked for."""
-    length, key_length = query.shape[1], key.shape[1]
-    if not return_lse and length != 0 and key_length != 0:
-        q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
-        if k.shape[1] != q.shape[1]:
-            k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], 1) for tensor in (k, v))
-        output = scaled_dot_product_attention(q, k, v, is_causal=is_causal, scale=scale)
-        return (output.transpose(1, 2).contiguous(),)
-    if length == key_length and length != 0:  # a window over everything needs no attention matrix
-        return tuple(FORWARD[1](query, key, value, None, (length,), (1,), (is_causal,), scale, (), ()))
-    masked = query.new_ones(length, key_length, dtype=torch.bool).triu(1) if is_causal else None
-    output, logsumexp = explicit_attention(query, key, value, scale, masked)
-    return (output.to(query.dtype).contiguous(), logsumexp.contiguous())[: 1 + return_lse]
+    if return_lse or query.shape[1] == 0 or key.shape[1] == 0:
+        output, logsumexp = _with_logsumexp(query, key, value, is_causal, scale)
+        return (output.to(query.dtype).contiguous(), logsumexp.contiguous())[: 1 + return_lse]
+    q, k, v = _heads_first(query, key, value)
+    output = scaled_dot_product_attention(q, k, v, is_causal=is_causal, scale=scale)
+    return (output.transpose(1, 2).contiguous(),)
 
 
-def _merge(outputs: Sequence[Tensor], logsumexps: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+def _merge(outputs: Sequence[Tensor], logsumexps: Sequence[Tensor]) -> _Result:
     dtype = outputs[0].dtype
     parts = torch.stack([logsumexp.to(accumulation_dtype(dtype)) for logsumexp in logsumexps])
     # A part without keys has a logsumexp of -inf, and whatever its output holds must not get through.
@@ -153,8 +205,7 @@ def merge_attentions(
 
 
 def with_additional_tokens(
-    output: Tensor,
-    logsumexp: Tensor,
+    result: _Result,
     query: Tensor,
     key: Tensor,
     additional_keys: Tensor | None,
@@ -168,10 +219,11 @@ def with_additional_tokens(
     query, keys, values = _prepared(
         query=query, additional_keys=additional_keys, additional_values=additional_values
     )
+    output, logsumexp = result
     layout = "[batch, tokens, kv_heads, dim]"
     _require("additional_keys", keys, (key.shape[0], "tokens", *key.shape[-2:]), output, layout)
     _require("additional_values", values, (*keys.shape[:3], output.shape[-1]), output, layout)
-    extra, extra_logsumexp = explicit_attention(query.flatten(1, -3), keys, values, scale)
+    extra, extra_logsumexp = _with_logsumexp(query.flatten(1, -3), keys, values, False, scale)
     return _merge(
         [output, extra.reshape(output.shape)], [logsumexp, extra_logsumexp.reshape(logsumexp.shape)]
     )

@@ -5,7 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
-from natten._arguments import Flags, Sizes, flags_per_axis, require_tensor, shown, sizes_per_axis
+from natten._arguments import (
+    Flags,
+    Sizes,
+    flags_per_axis,
+    require_tensor,
+    scale_or_default,
+    shown,
+    sizes_per_axis,
+)
 from natten._dense import with_additional_tokens
 from natten._hints import check_attention_kwargs, check_hints
 from natten._ops import FORWARD, SCORES, WEIGHTED_SUM
@@ -75,9 +83,7 @@ def neighborhood_attention(
         check_hints("fna", backend, kernel_schedule)
     if attention_kwargs is not None:
         check_attention_kwargs(attention_kwargs)
-    if isinstance(scale, bool):
-        raise TypeError(f"scale must be a number or None, got {scale=}")
-    scale = scale or None
+    scale = scale_or_default(scale)
     result = FORWARD[rank](
         query,
         key,
@@ -92,7 +98,7 @@ def neighborhood_attention(
         None if type(stride) is int and stride == 1 else sizes_per_axis("stride", stride, rank),
     )
     if additional_keys is not None or additional_values is not None:
-        result = with_additional_tokens(*result, query, key, additional_keys, additional_values, scale)
+        result = with_additional_tokens(result, query, key, additional_keys, additional_values, scale)
     return tuple(result) if return_lse else result[0]
 
 

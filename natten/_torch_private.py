@@ -13,9 +13,6 @@ from torch.autograd import forward_ad
 _C: Any = torch._C
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-below_autograd = _C._AutoDispatchBelowAutograd
-is_jit_tracing = _C._is_tracing
-
 
 class Derivatives(Protocol):
     """The differentiation rules of an op. `ctx` is that of a `torch.autograd.Function`."""
@@ -27,13 +24,17 @@ class Derivatives(Protocol):
     def jvp(self, ctx: Any, *tangents: Any) -> Any: ...
 
 
-def autograd_is_idle() -> bool:
-    """Whether neither mode of automatic differentiation can record an eager call."""
-    return (
-        not _C.is_grad_enabled()
-        and forward_ad._current_level < 0
-        and not _C._are_functorch_transforms_active()
-    )
+def call_eagerly(op: OpOverload, args: tuple[Any, ...], tensors: tuple[Any, ...]) -> Any:
+    """`op(*args)`, past the Autograd kernel if that has nothing to record: it costs more than a tiny op."""
+    if (
+        (_C.is_grad_enabled() and _C._any_requires_grad(*tensors))
+        or forward_ad._current_level >= 0
+        or _C._are_functorch_transforms_active()
+        or _C._has_torch_function(tensors)
+    ):
+        return op(*args)
+    with _C._AutoDispatchBelowAutograd():
+        return _C._dispatch_call_boxed(op._handle, *args)
 
 
 def autograd_kernel(op: OpOverload, name: str, rules: Derivatives) -> Callable[..., Any]:
@@ -43,7 +44,7 @@ def autograd_kernel(op: OpOverload, name: str, rules: Derivatives) -> Callable[.
     """
 
     def redispatch(keyset: Any, args: Sequence[Any]) -> Any:
-        with below_autograd():
+        with _C._AutoDispatchBelowAutograd():
             return op.redispatch(keyset & _C._after_autograd_keyset, *args)
 
     def forward(ctx: Any, *args_and_state: Any) -> Any:
@@ -65,7 +66,7 @@ def autograd_kernel(op: OpOverload, name: str, rules: Derivatives) -> Callable[.
 
     methods = {method.__name__: staticmethod(method) for method in (forward, backward, jvp)}
     function = type(name, (torch.autograd.Function,), methods)
-    apply = super(torch.autograd.Function, function).apply  # type: ignore[arg-type]
+    apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
     def kernel(keyset: Any, *args: Any) -> Any:
         grad_mode, forward_mode = _C.is_grad_enabled(), _C._is_fwd_grad_enabled()
@@ -77,6 +78,37 @@ def autograd_kernel(op: OpOverload, name: str, rules: Derivatives) -> Callable[.
             return apply(*args, (keyset, grad_mode, forward_mode))
 
     return kernel
+
+
+def record_in_jit_trace(op: OpOverload, args: Sequence[Any]) -> Any:
+    """Run `op` and add it to the TorchScript trace, whose own recorder refuses lists of bools."""
+    state = _C._get_tracing_state()
+    graph = state.graph()
+
+    def traced(value: Any, kind: Any) -> Any:
+        if isinstance(value, Tensor):
+            return _C._get_value_trace(value)
+        if not isinstance(value, list):
+            return graph.insertConstant(value)
+        entries = graph.insertNode(
+            graph.create("prim::ListConstruct", [graph.insertConstant(v) for v in value])
+        )
+        return entries.output().setType(kind.getElementType() if kind.kind() == "OptionalType" else kind)
+
+    inputs = [
+        traced(args[place] if place < len(args) else parameter.default_value, parameter.type)
+        for place, parameter in enumerate(op._schema.arguments)
+    ]
+    node = graph.insertNode(graph.create(op.name(), inputs, len(op._schema.returns)))
+    _C._set_tracing_state(None)
+    try:
+        result = op(*args)
+    finally:
+        _C._set_tracing_state(state)
+    for output, tensor in zip(node.outputs(), result if isinstance(result, tuple) else [result], strict=True):
+        output.inferTypeFrom(tensor)
+        _C._set_value_trace(tensor, output)
+    return result
 
 
 def primal(tensor: Tensor) -> Tensor:

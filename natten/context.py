@@ -134,7 +134,7 @@ def use_fused_na(
     force_flex_attention: bool = False,
 ) -> None:
     _switches.fused = bool(mode)
-    _switches.kv_parallelism = bool(mode and kv_parallel)
+    _switches.kv_parallelism = bool(kv_parallel)
     _switches.flex, _switches.forced_flex = bool(use_flex_attention), bool(force_flex_attention)
 
 

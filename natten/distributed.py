@@ -93,7 +93,8 @@ def _check_sizes(tensors: dict[str, Tensor], sizes: Sequence[int], group: dist.P
     for name, tensor in tensors.items():
         if _length(tensor) != sizes[dist.get_rank(group)]:
             raise ValueError(
-                f"shard_sizes={sizes} does not fit {name} of shape {tuple(tensor.shape)} on rank {dist.get_rank(group)}"
+                f"shard_sizes={sizes} does not fit {name} of shape {tuple(tensor.shape)} "
+                f"on rank {dist.get_rank(group)}"
             )
 
 
@@ -111,7 +112,8 @@ def _gather_sizes(tensors: dict[str, Tensor], window: tuple[Any, ...], group: di
     query_sizes, key_sizes, value_sizes, checksums = torch.stack(rows).T.tolist()
     if len(set(checksums)) > 1:
         raise ValueError(
-            f"the ranks' calls differ in more than the shard length; rank {dist.get_rank(group)} has {summary}"
+            f"the ranks' calls differ in more than the shard length; "
+            f"rank {dist.get_rank(group)} has {summary}"
         )
     if not query_sizes == key_sizes == value_sizes:
         raise ValueError(

@@ -99,7 +99,7 @@ def _bias_additions(bias: Sequence[Any]) -> int:
 
 def _fused_macs(inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
     query, value = _shape(inputs[0]), _shape(inputs[2])
-    kernel_size = inputs[4].toIValue() or [size.toIValue() for size in inputs[4].node().inputs()]
+    kernel_size = [size.toIValue() for size in inputs[4].node().inputs()]
     return (
         math.prod(query[:-1])
         * math.prod(kernel_size)

@@ -99,15 +99,16 @@ class NeighborhoodAttentionGeneric(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         require_tensor("x", x)
-        if x.dim() != self.na_dim + 2:
+        if x.dim() != self.na_dim + 2 or (not torch.jit.is_tracing() and x.shape[-1] != self.embed_dim):
             raise ValueError(
-                f"x must have {self.na_dim + 2} dimensions, [batch, *space, channels], got shape {shown(x.shape)}"
+                f"x must have {self.na_dim + 2} dimensions, [batch, *space, {self.embed_dim}], "
+                f"got shape {shown(x.shape)}"
             )
         space = x.shape[1:-1]
         padding = self._padding(space) if self.pad_small_inputs else None
         if padding is not None:
             x = nn.functional.pad(x, padding)
-        query, key, value = self.qkv(x).unflatten(-1, (3, self.num_heads, self.head_dim)).unbind(-3)
+        query, key, value = self.qkv(x).reshape(*x.shape[:-1], 3, self.num_heads, self.head_dim).unbind(-3)
         x = self._attend(query, key, value).flatten(-2)
         if padding is not None:
             for axis, size in enumerate(space, start=1):
@@ -130,20 +131,19 @@ class NeighborhoodAttentionGeneric(nn.Module):
 
     def _attend_with_dropout(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         window = unfused_window(self.na_dim, self.kernel_size, self.dilation, self.is_causal)
+        stride = sizes_per_axis("stride", self.stride, self.na_dim)
         query, key, value = (tensor.movedim(-2, 1) for tensor in (query * self.scale, key, value))
-        attn = SCORES(query, key, self.rpb, None, *window, False, self.stride).softmax(-1)
-        return WEIGHTED_SUM(self.attn_drop(attn).to(value.dtype), value, None, *window, self.stride).movedim(
-            1, -2
-        )
+        attn = SCORES(query, key, self.rpb, None, *window, False, stride).softmax(-1)
+        return WEIGHTED_SUM(self.attn_drop(attn).to(value.dtype), value, None, *window, stride).movedim(1, -2)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *args)
         if self.rpb is None and state_dict.get(prefix + "rpb") is not None:
             errors = args[-1]  # unlike unexpected keys, these are raised with strict=False too
             errors.append(
-                f"{prefix}rpb is a relative position bias, but this module was built without one, and dropping "
-                "it would change the model's results. Build the module with rel_pos_bias=True (or bias=True), "
-                "or set NATTEN_API=0.14, where that is the default."
+                f"{prefix}rpb is a relative position bias, but this module was built without one, and "
+                "dropping it would change the model's results. Build the module with rel_pos_bias=True "
+                "(or bias=True), or set NATTEN_API=0.14, where that is the default."
             )
 
     def extra_repr(self) -> str:

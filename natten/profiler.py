@@ -92,7 +92,7 @@ def _profile(options: argparse.Namespace) -> None:
 
         return _median_seconds(run, device, options.repeats)
 
-    sparse = seconds(lambda: natten.functional.neighborhood_attention_generic(*tensors, *window))  # type: ignore[arg-type]
+    sparse = seconds(lambda: natten.functional.neighborhood_attention_generic(*tensors, *window))
     tokens, keys = math.prod(space), math.prod(window[0])
     products = 4 * dim + 3 * value_dim if options.backprop else dim + value_dim
     flops_per_key = 2 * batch * heads * tokens * products

@@ -9,10 +9,14 @@ import torch
 from natten._backends.interface import Backend
 from natten._backends.portable import PortableBackend
 
+# The variable is read on every call, and `os.environ.get` costs a microsecond when it is not set.
+_read_environment = getattr(os.environ, "_data", os.environ).get
+_VARIABLE = getattr(os.environ, "encodekey", str)("NATTEN_BACKEND")
+
 
 def select(device: torch.device) -> Backend:
     """The native back end of `device`, or the portable one if it has none or `NATTEN_BACKEND` says so."""
-    return _load(device, os.environ.get("NATTEN_BACKEND"))
+    return _load(device, _read_environment(_VARIABLE))
 
 
 def describe_backend(device: torch.device | str = "cpu") -> str:
@@ -24,8 +28,9 @@ def describe_backend(device: torch.device | str = "cpu") -> str:
 
 
 @functools.cache
-def _load(device: torch.device, choice: str | None) -> Backend:
-    if choice not in (None, "", "auto", "portable"):
+def _load(device: torch.device, setting: bytes | str | None) -> Backend:
+    choice = os.fsdecode(setting or "auto")
+    if choice not in ("auto", "portable"):
         raise ValueError(f"NATTEN_BACKEND must be 'auto' or 'portable', got {choice!r}")
     if choice != "portable" and (native := _load_native(device)) is not None:
         return native
@@ -42,7 +47,6 @@ def _load_native(device: torch.device) -> Backend | None:
     return None
 
 
-@functools.cache
 def _load_cpu() -> Backend | None:
     from natten._backends import cpu
 

@@ -73,9 +73,10 @@ def as_in_0_17(
     **kwargs: Any,
 ) -> Any:
     """`natten.na1d`, `na2d` or `na3d` with the positional order of NATTEN 0.17."""
-    settings = {"dilation": dilation, "is_causal": is_causal, "rpb": rpb, "scale": scale}
-    tokens = {"additional_keys": additional_keys, "additional_values": additional_values}
-    return neighborhood_attention(rank, query, key, value, kernel_size, **settings, **tokens, **kwargs)
+    given = (dilation, is_causal, rpb, scale, additional_keys, additional_values, xformers_kwargs)
+    return neighborhood_attention(
+        rank, query, key, value, kernel_size, **bind(f"na{rank}d", _ORDER_IN_0_17, given, kwargs)
+    )
 
 
 def as_flex(

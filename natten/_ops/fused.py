@@ -71,7 +71,7 @@ class Forward(_FusedOp):
             scale,
             None if stride is None else tuple(stride),
         )
-        output, logsumexp = query.new_empty(output_shape), query.new_empty(logsumexp_shape, dtype=precise)
+        output, logsumexp = query.new_empty(*output_shape), query.new_empty(*logsumexp_shape, dtype=precise)
         if not is_empty:
             bias = None if bias is None else bias.to(precise)
             select(device).forward(window, scale, query, key, value, bias, output, logsumexp)

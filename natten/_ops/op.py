@@ -11,18 +11,20 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from natten._torch_private import (
-    autograd_is_idle,
     autograd_kernel,
-    below_autograd,
+    call_eagerly,
     hidden_from_dynamo,
     is_exporting_to_onnx,
-    is_jit_tracing,
+    record_in_jit_trace,
     without_dispatch_key,
 )
 
-_LIBRARY = torch.library.Library("natten", "DEF")
+_LIBRARY = torch.library.Library("natten", "FRAGMENT")
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
-_NOT_DENSE = ("NestedTensorCPU", "NestedTensorCUDA", "Sparse", "SparseCsr", "MkldnnCPU")
+_NOT_DENSE = (
+    "MkldnnCPU",
+    *(kind + device for kind in ("NestedTensor", "Sparse", "SparseCsr") for device in ("CPU", "CUDA")),
+)
 
 
 class Layout(NamedTuple):
@@ -54,21 +56,27 @@ class Op(abc.ABC):
 
     def __init__(self, name: str) -> None:
         self.name = name
-        _LIBRARY.define(name + self.schema, tags=(torch.Tag.pt2_compliant_tag,))
-        packet = getattr(torch.ops.natten, name)
-        self.overload = packet.default
+        # Test runners that restore `sys.modules` import this package again, and the first ops still work.
+        is_new = not hasattr(torch.ops.natten, name)
+        if is_new:
+            _LIBRARY.define(name + self.schema, tags=(torch.Tag.pt2_compliant_tag,))
+        self.overload = getattr(torch.ops.natten, name).default
+        if is_new:
+            self._register(name)
+
+    def _register(self, name: str) -> None:
         hidden_from_dynamo(type(self).kernel)
         _LIBRARY.impl(name, self.kernel, "CompositeExplicitAutograd")
         for key in _NOT_DENSE:
-            for device in ("CPU", "CUDA") if key.startswith("Sparse") else ("",):
-                _LIBRARY.impl(name, _refuse_layout, key + device)
+            _LIBRARY.impl(name, _refuse_layout, key)
         self._record = autograd_kernel(self.overload, name.title().replace("_", ""), self)
         _LIBRARY.impl(name, self._autograd_kernel, "Autograd", with_keyset=True)
+        _LIBRARY.impl(name, self._jit_tracer_kernel, "Tracer")
         for device in _AUTOCAST_DEVICES if self.follows_autocast else ():
             _LIBRARY.impl(name, self._autocast_kernel(device), f"Autocast{device.upper()}")
         torch.library.register_fake(self.overload, self.fake, lib=_LIBRARY)
         torch.library.register_vmap(self.overload, self._vmap, lib=_LIBRARY)
-        register_flop_formula(packet)(self.flops)
+        register_flop_formula(self.overload.overloadpacket)(self.flops)
 
     @abc.abstractmethod
     def kernel(self, *args: Any, **kwargs: Any) -> Any:
@@ -99,26 +107,32 @@ class Op(abc.ABC):
         """The tangents of the results."""
 
     def __call__(self, *args: Any) -> Any:
-        """Call the op, past its Autograd kernel when that would have nothing to do."""
+        """Call the op as the public functions do."""
         if torch.compiler.is_compiling():
-            return self.overload(*args)
-        if type(args[0]) is not Tensor:
+            # In inference mode the Autograd kernel, which otherwise serves ONNX, is not reached.
+            if not torch.compiler.is_dynamo_compiling() and torch.is_inference_mode_enabled():
+                return (self._onnx_form() or self.overload)(*args)
+        elif type(args[0]) is Tensor:
+            return call_eagerly(self.overload, args, args[: len(self.layouts)])
+        else:
             _admit_subclass(args[0])
-        elif is_jit_tracing():
-            if self.decompose is not None and is_exporting_to_onnx():
-                return self.decompose(*args)
-        elif autograd_is_idle():
-            with below_autograd():
-                return self.overload(*args)
         return self.overload(*args)
 
     @hidden_from_dynamo
     def _autograd_kernel(self, keyset: Any, *args: Any) -> Any:
         if type(args[0]) is not Tensor:
             _admit_subclass(args[0])
-            if self.decompose is not None and is_exporting_to_onnx():
-                return self.decompose(*args)
+            if decompose := self._onnx_form():
+                return decompose(*args)
         return self._record(keyset, *args)
+
+    def _jit_tracer_kernel(self, *args: Any) -> Any:
+        decompose = self._onnx_form()
+        return decompose(*args) if decompose else record_in_jit_trace(self.overload, args)
+
+    def _onnx_form(self) -> Callable[..., Any] | None:
+        """Not a registered decomposition, because fake tensors and Inductor would pick that up too."""
+        return self.decompose if is_exporting_to_onnx() else None
 
     def _autocast_kernel(self, device: str) -> Callable[..., Any]:
         autocast_off = without_dispatch_key(f"Autocast{device.upper()}")

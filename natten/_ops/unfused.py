@@ -55,10 +55,12 @@ def _key_gradients(
 ) -> tuple[Tensor | None, Tensor | None]:
     """Sum `attn * per_query` over the queries of each neighbor and of each additional token, as wanted."""
     slots = math.prod(window[0])
-    return (
-        SCATTER.overload(attn.narrow(-1, 0, slots), per_query, *window) if neighbors else None,
-        attn[..., slots:].flatten(2, -2).mT @ per_query.flatten(2, -2) if additional else None,
-    )
+    per_key = SCATTER.overload(attn.narrow(-1, 0, slots), per_query, *window) if neighbors else None
+    if not additional:
+        return per_key, None
+    rows = (*attn.shape[:2], math.prod(attn.shape[2:-1]))  # `is_grads_batched` has no rule for `flatten`
+    extra = attn[..., slots:].reshape(*rows, attn.shape[-1] - slots)
+    return per_key, extra.transpose(2, 3) @ per_query.reshape(*rows, per_query.shape[-1])
 
 
 class _UnfusedOp(Op):

@@ -1,0 +1,192 @@
+"""`attention`, `merge_attentions` and additional tokens, against one dense softmax."""
+
+import math
+import re
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import natten
+from pytest_natten.suite import oracle
+
+
+def random(*shape):
+    return torch.randn(shape, dtype=torch.float64, requires_grad=True)
+
+
+def softmax_attention(query, key, value, allowed=None, scale=None):
+    key, value = (t.repeat_interleave(query.shape[2] // t.shape[2], 2) for t in (key, value))
+    logits = torch.einsum("bqhd,bkhd->bhqk", query, key) * (scale or query.shape[-1] ** -0.5)
+    if allowed is not None:
+        logits = logits.masked_fill(~allowed, -math.inf)
+    return torch.einsum("bhqk,bkhd->bqhd", logits.softmax(-1), value), logits.logsumexp(-1).mT
+
+
+def assert_same_with_gradients(results, expected, tensors):
+    assert_close(results, expected)
+    assert all(result.is_contiguous() for result in results)
+    losses = (sum(result.sin().sum() for result in group) for group in (results, expected))
+    assert_close(*(torch.autograd.grad(loss, tensors, retain_graph=True) for loss in losses))
+
+
+def allowed(queries, keys, is_causal):
+    everything = torch.ones(queries, keys, dtype=torch.bool)
+    return everything.tril() if is_causal else everything
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(
+    ("length", "key_length"),
+    [(7, 7), (1, 1), (4, 9), (9, 4), (70, 70), (150, 65), (130, 65), (66, 132), (80, 235)],
+)
+def test_attention(length, key_length, is_causal):
+    tensors = random(2, length, 4, 3), random(2, key_length, 2, 3), random(2, key_length, 2, 5)
+    expected = softmax_attention(*tensors, allowed(length, key_length, is_causal), 0.7)
+    options = {"is_causal": is_causal, "scale": 0.7}
+    assert_same_with_gradients(natten.attention(*tensors, **options, return_lse=True), expected, tensors)
+    assert_same_with_gradients([natten.attention(*tensors, **options)], expected[:1], tensors)
+
+
+@pytest.mark.parametrize(("length", "key_length"), [(4000, 4000), (5000, 2100), (2100, 5000)])
+def test_long_attention_keeps_no_matrix_for_backward(length, key_length):
+    query, key, saved = random(1, length, 1, 2), random(1, key_length, 1, 2), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()), lambda _: None):
+        natten.attention(query, key, key, return_lse=True)
+    assert 0 < sum(saved) < 40 * (length + key_length)
+
+
+@pytest.mark.parametrize(("length", "key_length"), [(150, 65), (70, 220)])
+def test_long_attention_compiles_in_low_precision(length, key_length, compile_fullgraph):
+    query, key = torch.randn(2, length, 4, 8).bfloat16(), torch.randn(2, key_length, 2, 8).bfloat16()
+    attend = compile_fullgraph(natten.attention, backend="eager", dynamic=True)
+    output, logsumexp = softmax_attention(query.float(), key.float(), key.float())
+    assert_close(
+        attend(query, key, key, return_lse=True), (output.bfloat16(), logsumexp), rtol=0.02, atol=0.005
+    )
+
+
+def test_the_fourth_argument_is_causality_or_scale_by_its_type():
+    q, k, v = torch.randn(3, 1, 5, 2, 4)
+    assert_close(natten.attention(q, k, v, True, 0.3), natten.attention(q, k, v, is_causal=True, scale=0.3))
+    assert_close(natten.attention(q, k, v, 0.3, "cutlass-fmha"), natten.attention(q, k, v, scale=0.3))
+    assert_close(natten.attention(q, k, v, None, "flex-fmha"), natten.attention(q, k, v, scale=0))
+
+
+LENGTHS, KEY_LENGTHS = [3, 0, 5, 2], [4, 2, 5, 1]
+PACKINGS = {
+    "lengths": {"seqlens_Q": torch.tensor(LENGTHS).int(), "seqlens_KV": torch.tensor(KEY_LENGTHS).int()},
+    "cumulative": {
+        "cumulative_seqlen_Q": torch.tensor([0, 3, 3, 8, 10]).int(),
+        "cumulative_seqlen_KV": torch.tensor([0, 4, 6, 11, 12]).int(),
+        "max_seqlen_Q": 5,
+        "max_seqlen_KV": 5,
+    },
+}
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("packing", PACKINGS)
+def test_packed_sequences(packing, is_causal, compile_fullgraph):
+    tensors = random(1, 10, 2, 3), random(1, 12, 1, 3), random(1, 12, 1, 4)
+    mask = torch.block_diag(*(allowed(q, k, is_causal) for q, k in zip(LENGTHS, KEY_LENGTHS, strict=True)))
+    expected = softmax_attention(*tensors, mask)
+    options = {"is_causal": is_causal, **PACKINGS[packing]}
+    for attend in (natten.attention, compile_fullgraph(natten.attention, backend="eager")):
+        assert_same_with_gradients(attend(*tensors, **options, return_lse=True), expected, tensors)
+    assert_close(natten.attention(*tensors, **options), expected[0])
+
+
+def test_a_sequence_without_keys_gets_zeros(compile_fullgraph):
+    x = random(1, 4, 1, 2)
+    options = {"seqlens_Q": torch.tensor([1, 3]), "seqlens_KV": torch.tensor([0, 4]), "return_lse": True}
+    for attend in (natten.attention, compile_fullgraph(natten.attention, backend="eager")):
+        output, logsumexp = attend(x, x, x, **options)
+        assert not output[0, 0].any() and logsumexp[0, 0] == -math.inf
+        assert torch.autograd.grad(output.sum(), x)[0].isfinite().all()
+
+
+def test_lengths_that_miss_the_total_give_nan_when_compiled(compile_fullgraph):
+    x, lengths = torch.randn(1, 4, 1, 2), torch.tensor([1, 2])
+    attend = compile_fullgraph(natten.attention, backend="eager")
+    assert attend(x, x, x, seqlens_Q=lengths, seqlens_KV=lengths).isnan().all()
+
+
+Q, KV = torch.zeros(1, 10, 2, 3), torch.zeros(1, 12, 2, 3)
+
+
+@pytest.mark.parametrize(
+    ("changes", "text"),
+    [
+        ({"query": Q[0]}, "query must be [batch, length, heads, dim]"),
+        ({"key": KV[..., :2]}, "(1, length, kv_heads, 3), got (1, 12, 2, 2)"),
+        ({"value": Q}, "(1, 12, 2, value_dim), got (1, 10, 2, 3)"),
+        ({"value": KV.half()}, "value must have dtype torch.float32, got torch.float16"),
+        ({"query": torch.zeros(1, 10, 3, 3)}, "the 2 heads of key must divide the 3 heads"),
+        ({"seqlens_Q": torch.tensor([10])}, "need both of"),
+        ({**PACKINGS["cumulative"], "max_seqlen_Q": None}, "or all of"),
+        ({**PACKINGS["cumulative"], "max_seqlen_KV": 4}, "5 tokens, more than max_seqlen_KV=4"),
+        ({**PACKINGS["lengths"], "seqlens_Q": torch.tensor([3, 0, 5, 1])}, "10 tokens"),
+        ({**PACKINGS["lengths"], "seqlens_Q": torch.tensor([12, -2, 0, 0])}, "got [12, -2, 0, 0]"),
+        ({**PACKINGS["lengths"], "seqlens_Q": torch.tensor([10])}, "the same length"),
+        ({**PACKINGS["lengths"], "seqlens_Q": torch.tensor([10.0])}, "got torch.float32"),
+        (
+            {**PACKINGS["lengths"], **dict.fromkeys(["query", "key", "value"], Q.repeat(2, 1, 1, 1))},
+            "batch size",
+        ),
+    ],
+)
+def test_attention_refuses(changes, text):
+    with pytest.raises(ValueError, match=re.escape(text)):
+        natten.attention(**{"query": Q, "key": KV, "value": KV} | changes)
+
+
+def test_merging_parts_equals_one_softmax():
+    q, k, v = tensors = random(2, 5, 2, 3), random(2, 12, 2, 3), random(2, 12, 2, 4)
+    cuts = [5, 0, 3, 4]
+    parts = [
+        natten.attention(q, *kv, return_lse=True)
+        for kv in zip(k.split(cuts, 1), v.split(cuts, 1), strict=True)
+    ]
+    outputs, logsumexps = map(list, zip(*parts, strict=True))
+    before = [tensor.clone() for tensor in outputs + logsumexps]
+    assert_same_with_gradients(
+        natten.merge_attentions(outputs, logsumexps), softmax_attention(*tensors), tensors
+    )
+    assert_close(outputs + logsumexps, before, rtol=0, atol=0)
+
+
+def test_merging_ignores_what_an_empty_part_holds():
+    output, logsumexp = torch.randn(1, 3, 2, 4).half(), torch.randn(1, 3, 2)
+    empty = torch.full_like(output, math.nan), torch.full_like(logsumexp, -math.inf)
+    assert_close(natten.merge_attentions([output, empty[0]], [logsumexp, empty[1]]), (output, logsumexp))
+    assert_close(
+        natten.merge_attentions([empty[0]] * 2, [empty[1]] * 2), (torch.zeros_like(output), empty[1])
+    )
+
+
+@pytest.mark.parametrize(
+    ("outputs", "logsumexps", "text"),
+    [
+        ([Q], [Q[..., 0]], "two or more"),
+        ([Q, Q], [Q[..., 0]] * 3, "got 2 and 3"),
+        ([Q, KV], [Q[..., 0]] * 2, "outputs[1]"),
+        ([Q, Q], [Q[..., 0], Q[..., :1]], "lse_tensors[1]"),
+    ],
+)
+def test_merging_refuses(outputs, logsumexps, text):
+    with pytest.raises(ValueError, match=re.escape(text)):
+        natten.merge_attentions(outputs, logsumexps)
+
+
+@pytest.mark.parametrize("tokens", [0, 3])
+def test_additional_tokens_share_the_softmax(tokens):
+    q, k, v = random(2, 4, 6, 4, 3), random(2, 4, 6, 2, 3), random(2, 4, 6, 2, 5)
+    extra_k, extra_v = random(2, tokens, 2, 3), random(2, tokens, 2, 5)
+    window = (3, 2), (1, 2), (1, 2), (True, False)
+    results = natten.na2d(q, k, v, *window, 0.6, extra_k, extra_v, return_lse=True)
+
+    mask = torch.cat([oracle.dense_tables((4, 6), *window)[0], allowed(24, tokens, False)], 1)
+    keys, values = torch.cat([k.flatten(1, 2), extra_k], 1), torch.cat([v.flatten(1, 2), extra_v], 1)
+    expected = [t.unflatten(1, (4, 6)) for t in softmax_attention(q.flatten(1, 2), keys, values, mask, 0.6)]
+    assert_same_with_gradients(results, expected, (q, k, v, extra_k, extra_v))
