@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
+def write_atomically(path: Path, content: str | bytes, durable: bool = True) -> None:
     """Readers see the old file or the new one, never a part. Keeps a symbolic link and the mode."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -13,8 +13,9 @@ def write_atomically(path: Path, content: str | bytes) -> None:
     try:
         with partial.open("wb") as file:
             file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
-            file.flush()
-            os.fsync(file.fileno())
+            if durable:  # against a power cut; a crash of the process loses nothing either way
+                file.flush()
+                os.fsync(file.fileno())
         if path.exists():
             shutil.copymode(path, partial)
         partial.replace(path)

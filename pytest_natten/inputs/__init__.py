@@ -1,0 +1,1 @@
+"""Samples, and the variations of them that the checks meet."""

@@ -1,0 +1,1 @@
+"""Terminal, JSON, GitHub and HTML reports, and scripts that reproduce a failure."""

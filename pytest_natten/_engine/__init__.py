@@ -1,0 +1,1 @@
+"""Runs checks on an op, in isolation. Knows nothing of pytest."""

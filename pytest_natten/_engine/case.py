@@ -1,0 +1,174 @@
+"""One input of the op, and its plain eager result, which the checks compare other runs with."""
+
+import time
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from .._torch_private import ops
+from ..inputs import overloads
+from ..inputs.build import Impossible, build
+from ..inputs.call import Call, is_inexact, is_plain, leaves
+from ..inputs.variations import Overload, Relayout, Variation
+from . import state
+from .errors import OpError
+from .op import Op
+
+T = TypeVar("T")
+# Results by label: "output[0]", "x after the call", "gradient of x".
+Values = dict[str, Any]
+
+AFTER = " after the call"
+_KEPT_ELEMENTS = 1 << 17  # larger cases are rebuilt for each check
+
+
+def output_values(output: Any) -> Values:
+    return {} if output is None else dict(leaves(output, "output"))
+
+
+def frozen(values: Values) -> Values:
+    """Copies that a later call cannot overwrite."""
+    return {label: v.detach().clone() if isinstance(v, Tensor) else v for label, v in values.items()}
+
+
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return False
+    if first.itemsize > 1 and torch.equal(first, second):
+        return True
+    flat = (
+        t.detach().resolve_conj().clone(memory_format=torch.contiguous_format).view(-1)
+        for t in (first, second)
+    )
+    return torch.equal(*(t.view(torch.uint8) for t in flat))
+
+
+class Eager(NamedTuple):
+    values: Values
+    written: frozenset[str]  # inputs that the schema lets the op write to, or that it did write to
+    random: bool  # it drew from a generator
+    leaked: dict[str, tuple[Any, Any]]
+    seconds: float
+
+
+class Case:
+    def __init__(self, op: Op, variation: Variation) -> None:
+        self.op, self.variation = op, variation
+        self.sample = op.subject.samples[variation.sample]
+        self._cache: dict[object, Any] = {}
+
+    @staticmethod
+    def of(op: Op, variation: Variation) -> "Case":
+        """The one Case of this variation. Raises Impossible if it describes no call."""
+        known: dict[Variation, Case] = op.once("cases", dict)
+        case = known.get(variation) or Case(op, variation)
+        if case.call.elements <= _KEPT_ELEMENTS or not variation.changes:
+            known[variation] = case
+        return case
+
+    def varied(self, variation: Variation) -> "Case":
+        return Case.of(self.op, variation)
+
+    @property
+    def root(self) -> "Case":
+        """The sample that this is a variation of."""
+        return self.varied(Variation(self.variation.sample))
+
+    def once(self, key: object, compute: Callable[[], T]) -> T:
+        if key not in self._cache:
+            self._cache[key] = compute()
+        return self._cache[key]
+
+    @cached_property
+    def overload(self) -> ops.OpOverload | None:
+        other = self.variation.of(Overload)
+        return ops.lookup(other[0].name) if other else self.sample.overload
+
+    @cached_property
+    def function(self) -> Callable[..., Any]:
+        return self.overload if self.overload and self.variation.of(Overload) else self.sample.function
+
+    @cached_property
+    def call(self) -> Call:
+        """The input. It is never passed to the op: `call.copy()` is."""
+        if not self.variation.changes:
+            return self.sample.call
+        if other := self.variation.of(Overload):
+            out_layouts = [change for change in self.variation.of(Relayout) if change.labels == ("out",)]
+            plain = self.varied(self.variation.minus(*other, *out_layouts))
+            if plain.refusal:
+                raise Impossible
+            assert plain.overload and self.overload
+            outputs = [v for label, v in plain.eager.values.items() if not label.endswith(AFTER)]
+            layout = out_layouts[0].layout if out_layouts else None
+            return overloads.adapt(plain.call, plain.overload, self.overload, outputs, layout)
+        written = () if self.root.refusal else self.root.eager.written
+        return build(self.sample, self.variation, self.op.settings.seed, written)
+
+    @cached_property
+    def declared_written(self) -> frozenset[str]:
+        names = {p.name for p in ops.parameters(self.overload) if p.written} if self.overload else set()
+        return frozenset(label for label in self.call.tensors if label.partition("[")[0] in names)
+
+    @cached_property
+    def _first_run(self) -> Eager | OpError:
+        op, call = self.op, self.call.copy()
+        unused = op.once("unused generators", lambda: op.invoke(lambda: state.next_random_numbers(op.device)))
+        with op.step("eager", self.variation):
+            start = time.thread_time()
+            try:
+                output = op.invoke(lambda: call.apply(self.function))
+            except OpError as error:
+                return error
+            seconds = time.thread_time() - start
+        op.slowest_call = max(op.slowest_call, seconds)
+        numbers = state.next_random_numbers(op.device)
+        tagged = self.overload is not None and torch.Tag.nondeterministic_seeded in self.overload.tags
+        random = any(numbers[key] != value for key, value in unused.items()) or call.has_generator
+        written = self.declared_written | {
+            label for label, tensor in call.tensors.items() if not same_bits(tensor, self.call.tensors[label])
+        }
+        values = frozen(_with_written(output, call, written))
+        if tagged and not random:  # it may have a generator of its own
+            again = self.call.copy()
+            with op.step("eager", self.variation):
+                other = _with_written(op.invoke(lambda: again.apply(self.function)), again, written)
+            random = any(is_plain(v) and not same_bits(v, other[k]) for k, v in values.items())
+            self._cache["own generator"] = random
+        return Eager(values, written, random, op.leaked, seconds)
+
+    @property
+    def refusal(self) -> Exception | None:
+        """What the op raised on this input, in plain eager mode."""
+        return self._first_run.error if isinstance(self._first_run, OpError) else None
+
+    @property
+    def eager(self) -> Eager:
+        if isinstance(self._first_run, OpError):
+            raise self._first_run
+        return self._first_run
+
+    @property
+    def repeats(self) -> bool:
+        """The same seed gives the same result."""
+        return not (self.eager.random and self._cache.get("own generator"))
+
+    def run(self, call: Call, function: Callable[..., Any] | None = None, where: str = "the op") -> Values:
+        """Call the op on exactly these tensors, which it may write to."""
+        output = self.op.invoke(lambda: call.apply(function or self.function), where)
+        return self.values(output, call)
+
+    def values(self, output: Any, call: Call) -> Values:
+        return _with_written(output, call, self.eager.written)
+
+    @cached_property
+    def floats(self) -> tuple[str, ...]:
+        """The inputs that could require grad."""
+        return tuple(label for label, tensor in self.call.tensors.items() if is_inexact(tensor))
+
+
+def _with_written(output: Any, call: Call, written: Iterable[str]) -> Values:
+    return {**output_values(output), **{label + AFTER: call.tensors[label] for label in sorted(written)}}

@@ -1,0 +1,124 @@
+"""The op under test, as one worker sees it."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from .._settings import Settings
+from .._spec import OpSpec
+from ..inputs.fuzz import Draw
+from ..inputs.plan import Plan
+from ..inputs.samples import BoundSample
+from ..inputs.variations import Variation
+from . import state
+from .errors import Fatal, OpError
+from .isolation import Death, Link
+
+T = TypeVar("T")
+
+# One call on a varied input may always take this long, within the check's own limit.
+_LEAST_CALL_SECONDS = 10
+
+
+class Step(NamedTuple):
+    """What a worker is doing. `phase` is "eager", "backward", "reference", "probe" or a check's name."""
+
+    phase: str
+    variation: Variation | None
+
+
+@dataclass
+class Subject:
+    """An op with its samples, and what workers have learned of it. It lives in the parent process."""
+
+    name: str
+    spec: OpSpec
+    samples: list[BoundSample]
+    device: torch.device
+    settings: Settings
+    recorded: bool = False  # the samples were observed, so they say nothing of what the author intends
+    draws: tuple[Draw, ...] = ()
+    plans: dict[int, Plan] = field(default_factory=dict)
+    long_sizes: dict[int, list[Variation]] = field(default_factory=dict)
+    deaths: dict[Step, Death] = field(default_factory=dict)
+
+
+class Learned(NamedTuple):
+    """A worker's message: store `value` under `key` in this dict of the subject."""
+
+    attribute: str
+    key: int
+    value: Any
+
+
+class Op:
+    def __init__(self, subject: Subject, link: Link, journal: Callable[[Step], None] | None = None) -> None:
+        self.subject, self.link = subject, link
+        self.spec, self.settings, self.device = subject.spec, subject.settings, subject.device
+        self.leaked: dict[str, tuple[Any, Any]] = {}  # the settings that the last call changed
+        self.slowest_call = 0.0
+        self.found_graph_break = False  # Dynamo then holds code that would hide the same break
+        self.shrinking = False  # a failure is being made smaller, so checks take no short cuts
+        self.deadline = float("inf")  # of the running check
+        self._journal = journal
+        self._steps: list[tuple[Step, float]] = []
+        self._cache: dict[object, Any] = {}
+
+    def once(self, key: object, compute: Callable[[], T]) -> T:
+        """Compute something once per worker."""
+        if key not in self._cache:
+            self._cache[key] = compute()
+        return self._cache[key]
+
+    def learn(self, attribute: str, key: int, compute: Callable[[], T]) -> T:
+        """Compute something once for all workers."""
+        known = getattr(self.subject, attribute)
+        if key not in known:
+            known[key] = compute()
+            self.link.send(Learned(attribute, key, known[key]))
+        return known[key]
+
+    @property
+    def call_seconds(self) -> float:
+        return max(_LEAST_CALL_SECONDS, self.settings.timeout / 6, 50 * self.slowest_call)
+
+    @contextlib.contextmanager
+    def step(self, phase: str, variation: Variation | None, seconds: float | None = None) -> Iterator[None]:
+        """Say what is about to run. If it kills this worker, the next one raises Fatal here instead."""
+        step = Step(phase, variation)
+        if death := self.subject.deaths.get(step):
+            raise Fatal(death)
+        if seconds is None:  # the first call on a sample may have a kernel to build
+            seconds = self.call_seconds if variation and variation.changes else float("inf")
+        self._steps.append((step, seconds))
+        try:
+            self._announce()
+            yield
+        finally:
+            self._steps.pop()
+            if self._steps:
+                self._announce()
+
+    def _announce(self) -> None:
+        step, seconds = self._steps[-1]
+        self.link.announce(step, min(time.monotonic() + seconds, self.deadline))
+        if self._journal:
+            self._journal(step)
+
+    def invoke(self, function: Callable[[], T], where: str = "the op", seed: int = 0) -> T:
+        """Run the user's code from a known random state, and undo what it does to global settings."""
+        state.seed_everything(self.settings.seed ^ seed, self.device)
+        before = state.snapshot()
+        try:
+            result = function()
+            if self.device.type != "cpu":
+                torch.accelerator.synchronize(self.device)  # an asynchronous fault belongs to this call
+            return result
+        except Exception as error:
+            raise OpError(error, where) from error
+        finally:
+            self.leaked = state.restore(before)

@@ -1,0 +1,153 @@
+"""`@conformance` items, and the `assert_conforms` fixture."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import pytest
+import torch
+
+from .. import _options
+from .._check_op import subject_of_call
+from .._engine.op import Subject
+from .._engine.runner import Selection, name_of, new_subject, run_checks
+from .._results import Report, Result
+from .._spec import OpSpec
+from .._torch_private import ops
+from ..checks.registry import Check
+from ..inputs.samples import declared_samples
+from . import configuration
+from .reporting import attach
+
+_LAST_SUBJECT = pytest.StashKey[tuple[object, Subject]]()
+
+
+class _Planned(NamedTuple):
+    spec: OpSpec
+    selection: Selection
+    check: Check
+    device: torch.device
+
+
+def _named(spec: OpSpec, test_name: str) -> OpSpec:
+    return replace(spec, name=test_name) if name_of(spec) == "<lambda>" else spec
+
+
+def parametrize(metafunc: pytest.Metafunc, specs: Sequence[OpSpec]) -> None:
+    test = metafunc.definition.name
+    if "check" not in metafunc.fixturenames:
+        pytest.fail(
+            f"{test} has @conformance, so it must take an argument named `check` and call it", pytrace=False
+        )
+    planned = []
+    for spec in (_named(spec, test) for spec in specs):
+        try:
+            selection = configuration.selection(metafunc.config, spec)
+        except ValueError as error:
+            pytest.fail(f"{test}: {error}", pytrace=False)
+        for device in configuration.devices(metafunc.config):
+            planned += [_Planned(spec, selection, check, device) for check in selection.checks]
+    metafunc.parametrize(
+        "check", planned, ids=[f"{name_of(p.spec)}-{p.check.name}-{p.device}" for p in planned]
+    )
+
+
+def _subject(item: pytest.Item, spec: OpSpec, device: torch.device) -> Subject:
+    """Consecutive items of one test share what their workers learn about the op."""
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    key = (
+        item.nodeid.partition("[")[0],
+        spec,
+        device,
+        [id(value) for name, value in params.items() if name != "check"],
+    )
+    if item.config.stash.get(_LAST_SUBJECT, (None,))[0] != key:
+        settings = configuration.settings(item.config)
+        subject = new_subject(spec, declared_samples(spec, device, settings.seed), settings)
+        item.config.stash[_LAST_SUBJECT] = key, subject
+    return item.config.stash[_LAST_SUBJECT][1]
+
+
+def _run(
+    item: pytest.Item, spec: OpSpec, selection: Selection, checks: Sequence[Check], device: torch.device
+) -> list[Result]:
+    operator = ops.as_operator(spec.op)
+    if operator and not _options.names(item.config, "devices") and ops.is_for_other_devices(operator, device):
+        skips = (
+            Result(name_of(spec), check.name, "skipped", f"the op has no {device.type} kernel", str(device))
+            for check in checks
+        )
+        return list(map(selection.finish, skips))
+    return run_checks(_subject(item, spec, device), selection, checks)
+
+
+def _published(item: pytest.Item, results: list[Result]) -> list[Result]:
+    results = list(map(configuration.ExpectedFailures(item.config).apply, results))
+    attach(item, results)
+    return results
+
+
+@contextlib.contextmanager
+def bound_check(item: pytest.Function) -> Iterator[None]:
+    """Gives the test its `check`. A test that never calls it would pass without checking anything."""
+    __tracebackhide__ = True
+    planned, called = item.callspec.params["check"], False
+    assert isinstance(planned, _Planned)
+
+    def check() -> Result:
+        __tracebackhide__ = True
+        nonlocal called
+        called = True
+        (result,) = _published(
+            item, _run(item, planned.spec, planned.selection, [planned.check], planned.device)
+        )
+        if result.expected:
+            pytest.xfail(result.expected)
+        if result.status == "failed":
+            pytest.fail(result.message, pytrace=False)
+        if result.status == "skipped":
+            pytest.skip(f"{result.check}: {result.message}")
+        return result
+
+    check.__dict__.update(name=planned.check.name, device=planned.device, spec=planned.spec)
+    item.funcargs["check"] = check
+    yield
+    if not called:
+        pytest.fail(f"{item.originalname} never called check()", pytrace=False)
+
+
+def asserting_check_op(item: pytest.Item) -> Callable[..., Report]:
+    def assert_conforms(
+        fn_or_op: Callable[..., Any] | OpSpec,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        reference: Callable[..., Any] | None = None,
+        *,
+        checks: Sequence[str] = (),
+        **options: Any,
+    ) -> Report:
+        __tracebackhide__ = True
+        config, test = item.config, item.name.partition("[")[0]
+        names = [checks] if isinstance(checks, str) else list(checks)
+        if isinstance(fn_or_op, OpSpec) and not (len(args) or kwargs or reference or options):
+            spec = _named(fn_or_op, test)
+            selection = configuration.selection(config, spec, names)
+            results = [
+                r
+                for device in configuration.devices(config)
+                for r in _run(item, spec, selection, selection.checks, device)
+            ]
+        else:
+            subject = subject_of_call(
+                configuration.settings(config), fn_or_op, args, kwargs, reference, options
+            )
+            subject.name = name_of(_named(subject.spec, test))
+            results = run_checks(subject, configuration.selection(config, subject.spec, names))
+        results = _published(item, results)
+        Report([result for result in results if not result.expected]).raise_for_failures()
+        if reason := next((result.expected for result in results if result.expected), None):
+            pytest.xfail(reason)
+        return Report(results)
+
+    return assert_conforms

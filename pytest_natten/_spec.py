@@ -1,0 +1,85 @@
+"""What users declare: an op, its samples, and what is expected of it. Imports no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pytest
+    import torch
+
+
+class Sample:
+    """The arguments of one call, for samples that need keywords: `Sample(x, eps=1e-5)`."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        self.args = args
+        self.kwargs = kwargs
+
+    def __repr__(self) -> str:
+        parts = [*map(repr, self.args), *(f"{name}={value!r}" for name, value in self.kwargs.items())]
+        return f"Sample({', '.join(parts)})"
+
+
+@dataclass(frozen=True, eq=False)
+class OpSpec:
+    """An op and how to call it.
+
+    Args:
+        op: An overload, a packet, a `custom_op`, or a function that calls ops.
+        samples: Takes `make` and returns argument tuples or `Sample`s. `make(*shape, dtype=None,
+            low=None, high=None, requires_grad=False)` gives a tensor of the device and dtype under test.
+        reference: The same function in plain torch.
+        shapes: How sizes may vary, such as `"b n d, d"`. Inferred if absent.
+        name: The name in reports.
+        dtypes: The floating dtypes that the op must accept. No others are tried.
+        rtol, atol: Replace the measured tolerance. A number, or a mapping from dtype to number.
+        flops: Takes the op's arguments and returns the true forward FLOP count.
+        require: Checks, or families of checks, that must run and may not skip.
+        skip: Checks, or families of checks, to leave out, each with its reason.
+        valid: Kinds of variation that the op may not refuse.
+    """
+
+    op: Callable[..., Any]
+    samples: Callable[[Callable[..., torch.Tensor]], Iterable[Sequence[Any] | Sample]]
+    reference: Callable[..., Any] | None = None
+    shapes: str | None = None
+    _: KW_ONLY
+    name: str | None = None
+    dtypes: Sequence[torch.dtype] | None = None
+    rtol: float | Mapping[torch.dtype, float] | None = None
+    atol: float | Mapping[torch.dtype, float] | None = None
+    flops: Callable[..., int] | None = None
+    require: Sequence[str] = ()
+    skip: Mapping[str, str] | Sequence[str] = ()
+    valid: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if not callable(self.op):
+            raise TypeError(f"op must be an operator or a function, not {self.op!r}")
+        if not callable(self.samples):
+            raise TypeError("samples must be a function, such as `lambda make: [(make(4, 6),)]`")
+        for field in ("reference", "flops"):
+            if getattr(self, field) is not None and not callable(getattr(self, field)):
+                raise TypeError(f"{field} must be a function or None, not {getattr(self, field)!r}")
+        for field in ("require", "skip", "valid"):
+            if isinstance(getattr(self, field), str):
+                object.__setattr__(self, field, (getattr(self, field),))
+        for field in ("rtol", "atol"):
+            given = getattr(self, field)
+            for bound in given.values() if isinstance(given, Mapping) else [given]:
+                if bound is not None and not (isinstance(bound, int | float) and bound >= 0):
+                    raise ValueError(f"{field} must be a number of at least 0, not {bound!r}")
+        if self.dtypes is not None and not (isinstance(self.dtypes, Sequence) and self.dtypes):
+            raise ValueError(f"dtypes must be a list of at least one dtype, not {self.dtypes!r}")
+
+
+def conformance(*specs: OpSpec) -> pytest.MarkDecorator:
+    """Turn a test that takes `check` into one pytest item per op, check and device."""
+    import pytest
+
+    if not specs or not all(isinstance(spec, OpSpec) for spec in specs):
+        raise TypeError("conformance takes one or more OpSpecs: write `@conformance(SPEC)`")
+    return pytest.mark.natten_conformance(*specs)

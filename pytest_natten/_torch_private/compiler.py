@@ -1,0 +1,53 @@
+"""Switches of Dynamo, AOTAutograd and Inductor for the compile checks."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch._functorch.config
+
+
+@contextlib.contextmanager
+def strict_compilation(*, data_dependent_sizes: bool = False) -> Iterator[None]:
+    """No cached graph, and no error turned into a silent eager run."""
+    dynamo: dict[str, Any] = {"suppress_errors": False}
+    if data_dependent_sizes:
+        dynamo.update(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True)
+    with (
+        torch._dynamo.config.patch(dynamo),
+        torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False),
+    ):
+        yield
+
+
+def is_disabled() -> bool:
+    return bool(torch._dynamo.config.disable) or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
+
+
+def uncached_inductor_options() -> dict[str, Any]:
+    """The graph caches are keyed without the op's code, so they would serve an old backward.
+
+    Built C++ stays cached: it is keyed by its whole source.
+    """
+    return {"fx_graph_cache": False, "fx_graph_remote_cache": False, "compile_threads": 1}
+
+
+def load_inductor() -> None:
+    import torch._inductor.compile_fx  # noqa: F401
+
+
+def innermost(error: BaseException) -> BaseException:
+    """The user's own exception, out of the wrappers that the compiler puts around it."""
+    while type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+        inner = getattr(error, "inner_exception", None) or error.__cause__ or error.__context__
+        if inner is None or type(inner).__module__.startswith("torch._dynamo"):
+            break
+        error = inner
+    return error
+
+
+def lacks_toolchain(error: BaseException) -> bool:
+    return type(innermost(error)).__name__ in {"InvalidCxxCompiler", "TritonMissing", "GPUTooOldForTriton"}

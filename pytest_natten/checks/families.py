@@ -1,0 +1,9 @@
+"""The families of checks, in the order they run and are shown. Imports no torch."""
+
+FAMILIES = ("eager", "state", "schema", "fake", "kernel", "reference", "grad", "mode", "compile", "flops")
+
+
+def family_rank(check: str) -> int:
+    """Users' own families come last."""
+    family = check.partition(".")[0]
+    return FAMILIES.index(family) if family in FAMILIES else len(FAMILIES)

@@ -1,0 +1,253 @@
+"""The gradients are the derivative of the forward."""
+
+import contextlib
+from collections.abc import Sequence
+
+import torch
+
+from .._engine import planner
+from .._engine.backward import BACKWARD, GRADIENT, Graph, backward_of, cotangent, differentiable
+from .._engine.case import Case, Values
+from .._engine.compare import Comparison, Difference, nudged, precision_of, typical_in_sample
+from .._engine.errors import OpError, Skip, declines
+from .._engine.reference import like_the_op
+from .._engine.slopes import Slope, Verdict
+from ..inputs.call import Call
+from ..inputs.values import GENERIC_PATTERNS
+from ..inputs.variations import SetArgument
+from .registry import Mismatch, check, differing, raising
+
+_EFFECT = "Training silently follows a wrong gradient."
+_SHOWN_ELEMENTS = 64
+
+
+def has_backward(root: Case) -> None:
+    labels, reason = differentiable(root)
+    if not labels:
+        raise Skip(reason)
+
+
+def only_gradients(values: Values) -> Values:
+    return {label: value for label, value in values.items() if label.startswith(GRADIENT)}
+
+
+def _used_outputs(case: Case) -> list[str]:
+    return case.once(
+        "used outputs", lambda: list(Graph(case, case.call.copy(), differentiable(case).labels).outputs)
+    )
+
+
+def _against_reference(case: Case, labels: Sequence[str]) -> Difference | bool:
+    """True if the gradients match the reference's, False if it has none to give."""
+    if case.op.spec.reference is None or case.eager.random:
+        return False
+    reference, used = like_the_op(case, case.op.spec.reference), _used_outputs(case)
+
+    def recompute(call: Call) -> Values:
+        with case.op.step("reference", case.variation):
+            graph = Graph(case, call.copy(), labels, reference)
+            if not set(used) <= set(graph.outputs):
+                raise Skip("the reference is not differentiable")
+            return graph.gradients({label: cotangent(label, graph.outputs[label]) for label in used})
+
+    try:
+        expected = recompute(case.call)
+    except (OpError, Skip):
+        return False
+    comparison = Comparison(case, expected, recompute=recompute, against_truth=True)
+    if not all(bool(gradient.sum().isfinite()) for gradient in expected.values()):
+        return False
+    return comparison.first_difference(backward_of(case)) or True
+
+
+def _widest(root: Case) -> torch.dtype:
+    """The most precise dtype in which forward and backward both run."""
+
+    def compute() -> torch.dtype:
+        for dtype in (torch.float64, torch.float32):
+            with contextlib.suppress(OpError, TypeError):
+                Graph(root, root.call.copy().widened(dtype), differentiable(root).labels).gradients()
+                return dtype
+        return root.sample.dtype or torch.float32
+
+    return root.once("widest backward", compute)
+
+
+def _verdicts(
+    case: Case, call: Call, labels: Sequence[str], outputs: Sequence[str] | None = None, draw: int = 0
+) -> dict[str, tuple[Verdict, Slope, torch.Tensor]]:
+    graph = Graph(case, call.copy(), labels)
+    weights = {k: w for k, w in graph.cotangents().items() if outputs is None or k in outputs}
+    gradients = graph.gradients(weights)
+    found = {}
+    for label in labels:
+        slope, gradient = Slope(case, call, label, weights, draw), gradients[GRADIENT + label]
+        found[label] = slope.judge(gradient, typical_in_sample(case, GRADIENT + label)), slope, gradient
+    return found
+
+
+def _likely_cause(case: Case, wide: Call, label: str, gradient: torch.Tensor) -> tuple[str, str]:
+    outputs = _used_outputs(case)
+    if not bool(gradient.isfinite().all()):
+        return (
+            "The backward divides by zero or overflows where the forward is smooth.",
+            "Rewrite the formula so that it is finite there.",
+        )
+    if len(outputs) > 1:
+        wrong = [o for o in outputs if _verdicts(case, wide, [label], [o])[label][0].kind == "differs"]
+        if 0 < len(wrong) < len(outputs):
+            return f"The backward mishandles or ignores the gradient that arrives for {wrong[0]}.", (
+                "Propagate it, or call ctx.mark_non_differentiable on that output in setup_context."
+            )
+    if not bool(gradient.any()):
+        return f"The backward returns None or zeros for {label}.", (
+            f"Return its gradient. If {label} is never trained, give the sample requires_grad=True on the other inputs only."
+        )
+    fix = "Derive the formula again, and compare it with autograd on a plain torch version."
+    if changes := case.variation.of(SetArgument):
+        return f"The backward does not account for {changes[0]}.", fix
+    return "A term or a factor is missing from the formula, or it holds for some sizes only.", fix
+
+
+def _wrong_slope(
+    case: Case, wide: Call, label: str, verdict: Verdict, slope: Slope, gradient: torch.Tensor
+) -> Mismatch:
+    rows: dict[str, object] = {
+        "compared": f"the slope along a random direction: {verdict.analytic:.6g} by the backward, "
+        f"{verdict.numeric:.6g} by finite differences"
+    }
+    if gradient.numel() <= _SHOWN_ELEMENTS and not gradient.is_complex():
+        rows.update({"backward": gradient, "numerical": slope.elementwise(verdict.step)})
+    cause, fix = _likely_cause(case, wide, label, gradient)
+    return Mismatch(
+        f"the gradient of {label} is not the derivative of the forward",
+        rows,
+        effect=_EFFECT,
+        cause=cause,
+        fix=fix,
+        part="backward",
+        other_inputs=wide.replace({label: slope.direction}),
+        script=f"""\
+def loss(step):
+    tensors = widened(inputs(), {wide.tensors[label].dtype})
+    tensors[{label!r}] = tensors[{label!r}] + step * direction
+    found = run(tensors)
+    return sum((weights(name, found[name]).conj() * found[name]).real.nansum(dtype=torch.float64) for name in {_used_outputs(case)!r})
+
+direction = other_inputs()[{label!r}]
+gradient = run(widened(inputs(), {wide.tensors[label].dtype}), grad={differentiable(case).labels!r})[{GRADIENT + label!r}]
+numerical = (loss({verdict.step!r}) - loss(-{verdict.step!r})) / (2 * {verdict.step!r})
+analytic = (gradient.conj() * direction).real.sum(dtype=torch.float64)
+torch.testing.assert_close(analytic, numerical, rtol=0, atol={verdict.tolerance!r})""",
+    )
+
+
+def _by_finite_differences(case: Case, wide: Call, labels: Sequence[str]) -> Mismatch | str:
+    """A mismatch, or "agrees", "flat" or "unclear"."""
+    found = _verdicts(case, wide, labels)
+    kinds = {verdict.kind for verdict, _, _ in found.values()}
+    if "flat" in kinds:
+        return "flat"
+    for label, (verdict, slope, gradient) in found.items():
+        if verdict.kind != "differs":
+            continue
+        # At a tie, any subgradient is right. Just beside it there is only one.
+        beside = nudged(case, wide, max(1e-3, 4 * torch.finfo(gradient.dtype).eps), trial=2)
+        if (
+            not bool(gradient.isfinite().all())
+            or _verdicts(case, beside, [label], draw=1)[label][0].kind == "differs"
+        ):
+            return _wrong_slope(case, wide, label, verdict, slope, gradient)
+    return "agrees" if kinds == {"agrees"} else "unclear"
+
+
+def _against_wide(case: Case, wide: Call, labels: Sequence[str]) -> Mismatch | None:
+    expected = Graph(case, wide.copy(), labels).gradients()
+    difference = Comparison(case, expected, around=wide, against_truth=True).first_difference(
+        backward_of(case)
+    )
+    dtype = wide.tensors[labels[0]].dtype
+    return difference and differing(
+        f"the gradient is far from what the backward itself gives in {dtype}",
+        difference,
+        "as given",
+        "widened",
+        effect=_EFFECT,
+        cause="The backward accumulates in the input's dtype, or its path for this dtype is wrong.",
+        fix="Accumulate in float32 or wider, and round once at the end.",
+        part="backward",
+        script=f"check(run(inputs(), grad={labels!r}), run(widened(inputs(), {dtype}), grad={labels!r}))",
+    )
+
+
+_INPUTS = planner.favouring("sizes", "empty", "dtypes", "mixed_dtypes", "values", "arguments", "overloads")
+
+
+@check(
+    "grad.values",
+    inputs=lambda root: [*_INPUTS(root), *planner.long_axes(root)],
+    needs=has_backward,
+    owns="backward",
+)
+def values(case: Case) -> Mismatch | None:
+    """The backward runs, and gives the derivative: by the reference's gradient, or by finite differences."""
+    labels = differentiable(case).labels
+    try:
+        backward_of(case)
+    except OpError as failure:
+        if failure.where != BACKWARD or declines(failure.error):
+            raise Skip("the op declines to differentiate this input") from None
+        return raising(
+            "the backward raises where the forward works",
+            failure,
+            effect="The op works for inference and fails in training.",
+            fix="Handle this input in the backward, or reject it in the forward.",
+            part="backward",
+            script=f"run(inputs(), grad={labels!r})",
+        )
+    if not case.repeats:
+        raise Skip("the op draws from a random generator of its own")
+    if not any(case.call.tensors[label].numel() for label in labels):
+        return None
+    by_reference = _against_reference(case, labels)
+    if by_reference is True and precision_of(case).itemsize > 2:
+        return None
+    generic = case.variation.pattern in (None, *GENERIC_PATTERNS)
+    try:
+        wide = case.call.copy().widened(_widest(case.root))
+        # Other dtypes and long axes are about precision: the formula is judged on the other inputs.
+        precision_only = by_reference is True or (
+            precision_of(case).itemsize == 2 and case.variation.kinds & {"dtypes", "mixed_dtypes"}
+        )
+        outcome = "agrees" if precision_only else _by_finite_differences(case, wide, labels)
+        if isinstance(outcome, Mismatch):
+            return outcome
+        if (
+            outcome == "flat"
+            and isinstance(by_reference, Difference)
+            and generic
+            and _reference_has_slope(by_reference)
+        ):
+            script = f"check(run(inputs(), grad={labels!r}), run(inputs(), reference, grad={labels!r}))"
+            fix = "Return the same surrogate gradient as the reference."
+            return differing(
+                "the gradient differs from the reference's",
+                by_reference,
+                "op",
+                "reference",
+                effect=_EFFECT,
+                fix=fix,
+                part="backward",
+                script=script,
+            )
+        if outcome != "agrees":
+            raise Skip("finite differences say nothing here: the op is a step function, or has a kink")
+        narrower = any(case.call.tensors[label].dtype != wide.tensors[label].dtype for label in labels)
+        return _against_wide(case, wide, labels) if narrower and generic and not case.eager.random else None
+    except OpError:
+        raise Skip("the op refuses the inputs next to this one") from None
+
+
+def _reference_has_slope(difference: Difference) -> bool:
+    """A reference that is simply a step function has a zero gradient, and says nothing of a surrogate."""
+    return bool(difference.expected.any())

@@ -1,0 +1,226 @@
+"""The op keeps nothing between calls, and changes nothing outside its arguments."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .._engine import planner, state
+from .._engine.backward import Graph, working_labels
+from .._engine.case import AFTER, Case, Values, frozen, output_values, same_bits
+from .._engine.compare import Difference, first_difference
+from .._engine.errors import OpError, Skip
+from .._engine.op import Op
+from ..inputs.build import Impossible, build
+from ..inputs.call import Call, is_plain
+from ..inputs.variations import Fill, Variation
+from .registry import Mismatch, check, differing
+
+_RESTORE = (
+    "Save the setting and put it back in a `finally`, or use its context manager, or do not set it at all."
+)
+_UNUSUAL = {
+    "torch.get_default_dtype()": ("torch.set_default_dtype(torch.float64)", torch.float64),
+    "torch.is_grad_enabled()": ("torch.set_grad_enabled(False)", False),
+    "torch.get_float32_matmul_precision()": ("torch.set_float32_matmul_precision('high')", "high"),
+    "torch.are_deterministic_algorithms_enabled()": ("torch.use_deterministic_algorithms(True)", True),
+    "torch.backends.mkldnn.enabled": ("torch.backends.mkldnn.enabled = False", False),
+    "torch.backends.cudnn.benchmark": ("torch.backends.cudnn.benchmark = True", True),
+}
+
+
+def _leak(
+    leaked: dict[str, tuple[Any, Any]], who: str, prepare: str = "", run: str = "run(inputs())"
+) -> Mismatch:
+    name, (before, after) = next(iter(leaked.items()))
+    return Mismatch(
+        f"{who} changes {name}",
+        {"before": before, "after": after},
+        effect="All later code in the process runs with the changed setting.",
+        fix=_RESTORE,
+        part="kernel" if who == "the op" else "backward",
+        script=f"{prepare}\nbefore = {name}\n{run}\nassert {name} == before, ({name}, before)",
+    )
+
+
+def _leak_from(case: Case, name: str, source: str, value: Any) -> Mismatch | None:
+    """A kernel that "restores" a setting to the usual value shows only from an unusual one."""
+    usual, call = state.snapshot(), case.call.copy()
+    if name not in usual:
+        return None
+    try:
+        state.SETTINGS[name].write(value)
+        case.op.invoke(lambda: call.apply(case.function))
+        return _leak(case.op.leaked, "the op", source) if case.op.leaked else None
+    except OpError:
+        return None
+    finally:
+        state.restore(usual)
+
+
+def _reseeded(case: Case) -> Mismatch | None:
+    def numbers_after(seed: int) -> dict[str, float]:
+        call = case.call.copy()
+        case.op.invoke(lambda: call.apply(case.function), seed=seed)
+        return state.next_random_numbers(case.op.device)
+
+    first, second = numbers_after(1), numbers_after(2)
+    stuck = next((source for source, number in first.items() if second.get(source) == number), None)
+    if stuck is None:
+        return None
+    imports = "import random\n" + ("import numpy\n" if stuck.startswith("numpy") else "")
+    return Mismatch(
+        "the op reseeds a global random generator",
+        {"next number": f"{stuck} is {first[stuck]:.6f} after every call, whatever the seed was before"},
+        effect="Dropout, shuffling and initialisation repeat the same numbers after each call.",
+        fix="Draw from a private torch.Generator(), or wrap the seeding in torch.random.fork_rng().",
+        script=f"{imports}run(inputs(), seed=1)\nfirst = {stuck}\nrun(inputs(), seed=2)\nassert {stuck} != first",
+    )
+
+
+@check("state.global")
+def global_state(case: Case) -> Mismatch | None:
+    """The op leaves the default dtype, thread count, grad mode and random generators alone."""
+    if case.eager.leaked:
+        return _leak(case.eager.leaked, "the op")
+    if case.eager.random and (mismatch := _reseeded(case)):
+        return mismatch
+    if case.variation.kinds - {"arguments", "dtypes"}:
+        return None
+    if labels := working_labels(case):
+        Graph(case, case.call.copy(), labels).gradients()
+        if case.op.leaked:
+            return _leak(case.op.leaked, "the backward", run=f"run(inputs(), grad={labels!r})")
+    threads = 3 if torch.get_num_threads() == 2 else 2
+    unusual = {"torch.get_num_threads()": (f"torch.set_num_threads({threads})", threads), **_UNUSUAL}
+    return next(filter(None, (_leak_from(case, name, *how) for name, how in unusual.items())), None)
+
+
+def other_values(case: Case, draw: int = 1) -> Case | None:
+    """A case that the op accepts with the same sizes, layouts and arguments, but other values."""
+    with contextlib.suppress(Impossible):
+        other = case.varied(case.variation.plus(Fill("random", draw)))
+        return None if other.refusal else other
+    return None
+
+
+def _overwrite(call: Call, source: Call) -> bool:
+    if any(
+        t.untyped_storage().nbytes() != source.tensors[k].untyped_storage().nbytes()
+        for k, t in call.tensors.items()
+    ):
+        return False
+    if any(
+        t.stride() != source.tensors[k].stride() or t.shape != source.tensors[k].shape
+        for k, t in call.tensors.items()
+    ):
+        return False
+    for label, tensor in call.tensors.items():
+        once = tuple(slice(1) if stride == 0 else slice(None) for stride in tensor.stride())
+        tensor.data[once] = source.tensors[label][once]
+    return True
+
+
+def _stale(
+    difference: Difference, summary: str, cause: str, script: str, other: Call | None = None
+) -> Mismatch:
+    return differing(
+        summary,
+        difference,
+        "got",
+        "expected",
+        effect="A result depends on the calls that came before it.",
+        cause=cause,
+        fix="Compute every result from the arguments alone, into new memory. An op that is random on "
+        "purpose draws from torch's generator, or has the tag torch.Tag.nondeterministic_seeded.",
+        script=script,
+        other_inputs=other,
+    )
+
+
+def _run_in_order(
+    variations: Sequence[Variation], written: frozenset[str], op: Op
+) -> dict[Variation, Values]:
+    """Runs in a new process, in which the op has never been called."""
+    results = {}
+    for variation in variations:
+        sample = op.subject.samples[variation.sample]
+        call = build(sample, variation, op.settings.seed, written).copy()
+        with contextlib.suppress(OpError), op.step("probe", variation):
+            results[variation] = frozen(
+                output_values(op.invoke(functools.partial(call.apply, sample.function)))
+            )
+    return results
+
+
+def _in_reverse(root: Case) -> dict[Variation, Values]:
+    """The core inputs' results in a process that meets them in the opposite order."""
+    variations = [v for v in planner.core(root) if "overloads" not in v.kinds and planner.works(root, v)]
+    variations += [other.variation for v in variations[:1] if (other := other_values(root.varied(v)))]
+    return root.op.link.ask(functools.partial(_run_in_order, variations[::-1], root.eager.written)) or {}
+
+
+@check("state.calls", inputs=planner.core)
+def calls_are_independent(case: Case) -> Mismatch | None:
+    """A result depends on the arguments alone: no stale cache, counter or reused buffer."""
+    if not case.repeats:
+        raise Skip("the op draws from a random generator of its own")
+    call = case.call.copy()
+    first = case.run(call)
+    if difference := first_difference(case, first, case.eager.values):
+        script = "expected = run(inputs())\nfor _ in range(200):\n    check(run(inputs()), expected)"
+        cause = "A counter, an accumulator that is not reset, or memory that is never written."
+        return _stale(
+            difference, "two calls with the same input and seed give different results", cause, script
+        )
+    other = other_values(case)
+    if other is None:
+        return None
+    kept = {label: value for label, value in first.items() if is_plain(value) and not label.endswith(AFTER)}
+    before = frozen(kept)
+    case.run(other.call.copy())
+    for label, tensor in kept.items():
+        if not same_bits(tensor, before[label]):
+            script = "first = call(inputs())\nexpected = results(first)\nrun(other_inputs())\ncheck(results(first), expected)"
+            difference = Difference(label, "it changed during the next call", tensor, before[label])
+            cause = "The kernel returns a buffer that it uses again."
+            return _stale(difference, "a later call overwrites an earlier result", cause, script, other.call)
+    case.run(call)
+    if _overwrite(call, other.call) and (
+        difference := first_difference(other, case.run(call), other.eager.values)
+    ):
+        script = (
+            "expected = run(other_inputs())\ntensors = inputs()\nrun(tensors)\n"
+            "for name, new in other_inputs().items():\n    tensors[name].data.copy_(new)\ncheck(run(tensors), expected)"
+        )
+        cause = "A cache keyed by address or identity. An optimiser step changes the values and keeps both."
+        return _stale(
+            difference, "the result is stale after the inputs are updated in place", cause, script, other.call
+        )
+    fresh = case.root.once("in reverse", lambda: _in_reverse(case.root))
+    for later in (case, other):
+        expected = fresh.get(later.variation, {})
+        if difference := first_difference(later, later.eager.values, expected):
+            earlier = case.root.call if later.variation.changes else other.call
+            cause = "A cache whose key leaves out an argument's values, dtype or size, or a flag."
+            mismatch = _stale(
+                difference, "the result depends on the order of calls", cause, _ORDER_SCRIPT, earlier
+            )
+            mismatch.shown = later.call
+            return mismatch
+    return None
+
+
+_ORDER_SCRIPT = """\
+import os, pickle
+reader, writer = os.pipe()
+if os.fork() == 0:  # a process that meets this input first
+    with os.fdopen(writer, "wb") as pipe:
+        pickle.dump(run(inputs()), pipe)
+    os._exit(0)
+os.close(writer)
+expected = pickle.load(os.fdopen(reader, "rb"))
+run(other_inputs())
+check(run(inputs()), expected)"""

@@ -1,0 +1,172 @@
+"""New values for a tensor that stay inside the domain its sample suggests."""
+
+import math
+import zlib
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from .call import is_inexact
+
+PATTERNS = ("random", "zeros", "constant", "positive", "negative", "ties", "large", "small", "shifted")
+# Values drawn from a continuum, at the scale of the sample: a function is almost surely smooth there.
+GENERIC_PATTERNS = ("random", "positive", "negative")
+_INSPECTED_ELEMENTS = 1 << 16
+
+
+def generator_for(*key: object) -> torch.Generator:
+    return torch.Generator().manual_seed(zlib.crc32(repr(key).encode()))
+
+
+def noise(like: Tensor, *key: object) -> Tensor:
+    """Values of magnitude 0.5 to 1.5 and either sign, the same in every floating dtype."""
+    shape = (*like.shape, 2) if like.is_complex() else like.shape
+    steps = torch.randint(-64, 64, shape, generator=generator_for(*key), dtype=torch.float32).add_(0.5)
+    values = steps.add_(steps.sign(), alpha=31.5).div_(64)
+    return (torch.view_as_complex(values) if like.is_complex() else values).to(like.device, like.dtype)
+
+
+class FloatDomain:
+    """Sign, range and matrix structure: ops such as log, asin and cholesky need them kept."""
+
+    def __init__(self, sample: Tensor) -> None:
+        self._sample = sample.detach().cpu()
+        flat = self._sample.flatten()[:_INSPECTED_ELEMENTS]
+        flat = (torch.view_as_real(flat) if flat.is_complex() else flat).double()
+        self.low, self.high = (float(flat.min()), float(flat.max())) if flat.numel() else (-2.0, 2.0)
+        finite = math.isfinite(self.low) and math.isfinite(self.high)
+        two_valued = self.low != self.high and bool(((flat == self.low) | (flat == self.high)).all())
+        # Masks: 0 and 1, signs, or 0 and a huge negative number.
+        self.discrete = not finite or (two_valued and self.high in (0, 1) and self.low.is_integer())
+        if self.low == self.high:
+            self.low, self.high = sorted((self.low / 2, self.high)) if self.low else (-2.0, 2.0)
+        self.signed = self.low < 0 < self.high
+
+    @cached_property
+    def structure(self) -> str | None:
+        x = self._sample
+        if (
+            x.dim() == 0
+            or x.shape[-1] < 2
+            or x.numel() == 0
+            or self.discrete
+            or bool((x == x.flatten()[0]).all())
+        ):
+            return None
+        if x.dim() >= 2 and x.shape[-1] == x.shape[-2]:
+            if torch.allclose(x, x.mH):
+                return "symmetric"
+            if torch.equal(x, x.tril()) or torch.equal(x, x.triu()):
+                return "lower" if torch.equal(x, x.tril()) else "upper"
+        if x.is_complex():
+            return None
+        if self.low >= 0 and bool((x.sum(-1).double() - 1).abs().max() < 1e-2):
+            return "probabilities"
+        return "sorted" if x.shape[-1] >= 5 and bool((x.diff() >= 0).all()) else None
+
+    def _real(self, shape: Sequence[int], pattern: str, generator: torch.Generator) -> Tensor:
+        low, high = self.low, self.high
+        unit = torch.rand(tuple(shape), generator=generator, dtype=torch.float64)
+        if pattern == "constant":
+            return unit.fill_(low + 0.8 * (high - low))
+        if pattern == "ties":
+            unit = unit.mul_(3).floor_().div_(2)
+        if not self.signed:
+            return unit.mul_(high - low).add_(low)
+        match pattern:
+            case "zeros":
+                return unit.zero_()
+            case "positive":
+                low = high / 4
+            case "negative":
+                high = low / 4
+            case "shifted":
+                low, high = low + 8 * (high - low), high + 8 * (high - low)
+        scale = {"large": 64, "small": 1 / 64}.get(pattern, 1)
+        return unit.mul_((high - low) * scale).add_(low * scale)
+
+    def draw(self, shape: Sequence[int], pattern: str, generator: torch.Generator) -> Tensor:
+        if self.discrete:
+            return _resample(self._sample, shape, "random", generator)
+        if self.structure:
+            pattern = "random"
+        x = self._real(shape, pattern, generator)
+        if self._sample.is_complex():
+            x = torch.complex(x, self._real(shape, pattern, generator))
+        if self.structure == "probabilities":
+            return x / x.sum(-1, keepdim=True)
+        if self.structure == "sorted":
+            return x.sort().values
+        if self.structure and shape[-1] == shape[-2]:
+            # A heavy diagonal keeps the matrix definite and well conditioned at every size.
+            size = shape[-1]
+            x = keep_structure(x, self.structure) / max(size, 1) + 2 * max(-self.low, self.high) * torch.eye(
+                size
+            )
+        return x
+
+
+def keep_structure(x: Tensor, structure: str | None) -> Tensor:
+    """Project values, or a direction to move them in, onto the structure."""
+    if structure == "probabilities":
+        return x - x.mean(-1, keepdim=True)
+    if structure in ("symmetric", "lower", "upper") and x.shape[-1] == x.shape[-2]:
+        return (x + x.mH) / 2 if structure == "symmetric" else x.tril() if structure == "lower" else x.triu()
+    return x
+
+
+def _resample(sample: Tensor, shape: Sequence[int], pattern: str, generator: torch.Generator) -> Tensor:
+    if sample.dtype == torch.bool and pattern in ("zeros", "constant"):
+        return torch.full(tuple(shape), pattern == "constant")
+    flat = sample.detach().cpu().flatten()
+    if flat.numel() == 0:
+        return torch.zeros(tuple(shape)).to(sample.dtype)
+    picks = torch.randint(flat.numel(), (math.prod(shape),), generator=generator)
+    # As bytes, since indexing is not implemented for every dtype.
+    rows = flat.contiguous().view(torch.uint8).view(flat.numel(), -1)
+    return rows[picks].flatten().view(sample.dtype).view(tuple(shape))
+
+
+class ExactDomain:
+    """Integers, booleans and packed formats. Integers may be indices, lengths or offsets."""
+
+    def __init__(self, sample: Tensor) -> None:
+        self._sample = sample.detach().cpu()
+        self.may_index = sample.dtype in (torch.int32, torch.int64) and sample.numel() > 0
+        self.high = int(self._sample.max()) if self.may_index else 0
+        row = self._sample.reshape(-1, sample.shape[-1])[0] if self.may_index and sample.dim() else None
+        self.distinct = row is not None and len(row) > 1 and len(row.unique()) == len(row)
+        self._sorted = row is not None and len(row) > 1 and bool((self._sample.diff() >= 0).all())
+        self._permutation = self.distinct and row is not None and self.high == len(row) - 1
+
+    def draw(
+        self, shape: Sequence[int], pattern: str, generator: torch.Generator, resized: dict[int, int]
+    ) -> Tensor | None:
+        """`resized` maps old sizes of the call to new ones. None if no valid values exist."""
+        sample = self._sample
+        if not self.may_index or math.prod(shape) == 0:
+            return _resample(sample, shape, pattern, generator)
+        if self._permutation and not self._sorted:
+            x = torch.rand(tuple(shape), generator=generator).argsort().to(sample.dtype)
+        else:
+            x = sample.clone() if tuple(shape) == sample.shape and pattern == "kept" else None
+            x = _resample(sample, shape, pattern, generator) if x is None else x
+        for old, new in resized.items():
+            if self.high < old:  # perhaps indices into that axis
+                if new == 0:
+                    return None
+                x = x.clamp(-new, new - 1)
+            elif self.high == old:  # perhaps lengths or offsets along it
+                x = torch.where(x == old, new, x.clamp(max=new))
+        if self._sorted:
+            x = x.sort().values
+            if x.shape[-1] > 1:
+                x[..., 0] = x.min().clamp(max=sample.min())
+                x[..., -1] = resized.get(self.high, x.max())
+        return x
+
+
+def domain_of(sample: Tensor) -> FloatDomain | ExactDomain:
+    return FloatDomain(sample) if is_inexact(sample) else ExactDomain(sample)

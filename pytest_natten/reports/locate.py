@@ -1,0 +1,148 @@
+"""Source that finds the op, or any other object of the user's, again in a new process."""
+
+import ast
+import inspect
+import sys
+import types
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._engine.isolation import is_users_file
+from .._spec import OpSpec
+from .._torch_private import ops
+from ..inputs.source import literal
+
+_MAX_DEPTH = 4
+
+
+def _module_in(file: str) -> types.ModuleType | None:
+    return (
+        next((m for m in list(sys.modules.values()) if vars(m).get("__file__") == file), None)
+        if file
+        else None
+    )
+
+
+class Locator:
+    """Collects the statements that the returned expressions need."""
+
+    def __init__(self) -> None:
+        self.statements: list[str] = []
+        self._names: dict[int, str] = {}
+
+    def _need(self, statement: str) -> None:
+        if statement not in self.statements:
+            self.statements.append(statement)
+
+    def _namespace(self, file: str, name: str | None = None) -> str:
+        """An expression for the globals of the module in this file."""
+        module = sys.modules.get(name or "") or _module_in(file)
+        if module is not None and not (vars(module).get("__file__") and is_users_file(module.__file__ or "")):
+            return f"vars(importlib.import_module({module.__name__!r}))"
+        path = Path(file).absolute()
+        # Under the name it has now, if that leads to this file, and otherwise by path.
+        parts = module.__name__.split(".") if module and module.__name__ != "__main__" else [path.stem]
+        folder = path.parent if path.stem == "__init__" else path.with_suffix("")
+        if list(folder.parts[-len(parts) :]) != parts:
+            parts = [folder.name]
+        self._need(f"sys.path.insert(0, {str(folder.parents[len(parts) - 1])!r})")
+        return f"vars(importlib.import_module({'.'.join(parts)!r}))"
+
+    def _operator(self, op: ops.OpOverload | ops.OpOverloadPacket) -> str:
+        namespace, _, name = ops.name_of(op).partition("::")
+        overload = op if isinstance(op, ops.OpOverload) else next(iter(ops.overloads(op)), None)
+        if overload is not None and not ops.is_built_in(overload):
+            files = [
+                place[0]
+                for part in ("kernel", "fake", "backward")
+                if (place := ops.source_of(overload, part))
+            ]
+            loads = [
+                self._namespace(file)
+                for file in dict.fromkeys(files)
+                if file.endswith(".py") and Path(file).exists()
+            ]
+            loads = [load.removeprefix("vars(").removesuffix(")") for load in loads]
+            if namespace in sys.modules and vars(sys.modules[namespace]).get("__file__"):
+                loads.insert(0, self._namespace(sys.modules[namespace].__file__ or "", namespace)[5:-1])
+            loads += [
+                f"torch.ops.load_library({library!r})" for library in sorted(torch.ops.loaded_libraries)
+            ]
+            registered = f"hasattr(torch.ops.{namespace}, {name.partition('.')[0]!r})"
+            for load in dict.fromkeys(loads):
+                self._need(f"if not {registered}:\n    {load}")
+            hint = f"{namespace}::{name} is registered inside a function: call that function above this line"
+            self._need(f"assert {registered}, {hint!r}")
+        suffix = ".default" if isinstance(op, ops.OpOverload) and "." not in name else ""
+        return f"torch.ops.{namespace}.{name}{suffix}"
+
+    def _by_name(self, value: Any) -> str | None:
+        name = getattr(value, "__name__", "")
+        for public in (torch, torch.nn.functional, torch.linalg, torch.special, torch.fft, torch.Tensor):
+            for candidate in (name, name.partition("_")[2]):
+                if candidate and getattr(public, candidate, None) is value:
+                    return f"{'torch.Tensor' if public is torch.Tensor else public.__name__}.{candidate}"
+        module = sys.modules.get(getattr(value, "__module__", None) or "")
+        for key, member in vars(module).items() if module else ():
+            paths = [
+                f".{field}"
+                for field in ("op", "reference")
+                if isinstance(member, OpSpec) and getattr(member, field) is value
+            ]
+            if member is value or paths:
+                assert module
+                return f"{self._namespace(vars(module).get('__file__') or '', module.__name__)}[{key!r}]{''.join(paths[:1])}"
+        return None
+
+    def _by_source(self, function: types.FunctionType, depth: int) -> str | None:
+        """A lambda or a nested function: its source again, with what it refers to."""
+        code = function.__code__
+        try:
+            tree = ast.parse("".join(inspect.findsource(code)[0]))
+        except (OSError, SyntaxError, TypeError):
+            return None
+        nodes = [
+            node
+            for node in ast.walk(tree)
+            if isinstance(node, ast.Lambda | ast.FunctionDef)
+            and getattr(node, "name", "<lambda>") == code.co_name
+            and code.co_firstlineno in [n.lineno for n in (node, *getattr(node, "decorator_list", ()))]
+            and tuple(a.arg for a in (*node.args.posonlyargs, *node.args.args))
+            == code.co_varnames[: code.co_argcount]
+        ]
+        if len(nodes) != 1:
+            return None
+        node, closure = nodes[0], inspect.getclosurevars(function)
+        used = {name.id for name in ast.walk(node) if isinstance(name, ast.Name)}
+        known = {**function.__globals__, **closure.nonlocals}
+        bound = ", ".join(
+            f"{key!r}: {self.expression(known[key], key, depth + 1)}" for key in sorted(used & set(known))
+        )
+        if isinstance(node, ast.Lambda):
+            return f"eval({ast.unparse(node)!r}, {{{bound}}})"
+        node.decorator_list = []
+        scope = f"scope{len(self.statements)}"
+        self.statements.append(f"{scope} = {{{bound}}}\nexec({ast.unparse(node)!r}, {scope})")
+        return f"{scope}[{node.name!r}]"
+
+    def expression(self, value: Any, name: str, depth: int = 0) -> str:
+        if (text := literal(value)) is not None:
+            return text
+        if operator := ops.as_operator(value):
+            return self._operator(operator)
+        if isinstance(value, types.ModuleType):
+            return (
+                value.__name__
+                if value is torch
+                else self._namespace(vars(value).get("__file__") or "", value.__name__)[5:-1]
+            )
+        if isinstance(value, torch.Generator):
+            return f"torch.Generator({str(value.device)!r}).manual_seed({value.initial_seed()})"
+        if type(value) in (list, tuple) and depth < _MAX_DEPTH:
+            return f"{type(value).__name__}([{', '.join(self.expression(item, name, depth + 1) for item in value)}])"
+        found = self._by_name(value)
+        if found is None and isinstance(value, types.FunctionType) and depth < _MAX_DEPTH:
+            found = self._by_source(value, depth)
+        return found or f"sys.exit({f'{name} cannot be imported: replace this call with it'!r})"
