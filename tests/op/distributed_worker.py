@@ -61,7 +61,7 @@ def dtensor(size):
     def with_tokens(q, k, v, extra):
         return natten.na2d(q, k, v, 3, additional_keys=extra, additional_values=extra, return_lse=True)
 
-    tensors = [*heads_last(size, size)[:3], random(4, 2, size, 3)]
+    tensors = [random(size, 5, 4, size, 3) for _ in range(3)] + [random(size, 2, size, 3)]
     check_sharded(mesh, with_tokens, tensors, Shard(0), Shard(0), stays_put=False)
     check_sharded(mesh, with_tokens, tensors, Shard(3), Shard(2), stays_put=False)
 
