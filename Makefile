@@ -1,1 +1,52 @@
+# Every target sets up what it needs in .venv. `make help` lists them.
+BASE_PYTHON ?= python3
+VENV ?= .venv
+PYTHON := $(VENV)/bin/python
+PYTEST := $(PYTHON) -m pytest
+WORKERS ?= 2
+
+NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
+REQUIREMENTS := $(filter-out %-extra.txt,$(wildcard requirements/*.txt))
+
+.PHONY: check test test-slow lint setup clean help
+.DEFAULT_GOAL := check
+
+check: $(VENV)/.package ## The main job: the plugin checks our ops, then a downstream project's
+	@$(PYTHON) -c "import natten; print('natten back end:', natten.describe_backend())"
+	OMP_NUM_THREADS=1 $(PYTEST) -p natten -q -n $(WORKERS) --pyargs pytest_natten.suite
+	OMP_NUM_THREADS=1 $(PYTEST) -p natten -q fixtures/downstream --natten-ops=mylib
+
+test: setup ## The project's tests
+	$(PYTEST) -n $(WORKERS) --dist worksteal -m "not slow"
+
+test-slow: setup ## The tests that `make test` leaves out
+	$(PYTEST) -n $(WORKERS) --dist worksteal -m slow --ignore tests/callers/test_transformers.py
+
+lint: setup ## ruff on all code, mypy on the source
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+
+setup: $(VENV)/.package $(VENV)/.requirements ## Install the package and the development tools
+
+$(VENV)/.torch: requirements/torch.txt
+	test -x $(PYTHON) || $(BASE_PYTHON) -m venv $(VENV)
+	$(PYTHON) -m pip install --quiet -r requirements/torch.txt
+	touch $@
+
+$(VENV)/.package: $(VENV)/.torch pyproject.toml $(NATIVE_SOURCES)
+	@echo "Building the kernels. With nvcc this takes a few minutes; NATTEN_CUDA=0 leaves CUDA out."
+	$(PYTHON) -m pip install --quiet --editable ".[testing]"
+	touch $@
+
+$(VENV)/.requirements: $(VENV)/.torch $(REQUIREMENTS)
+	$(PYTHON) -m pip install --quiet $(addprefix -r ,$(REQUIREMENTS))
+	touch $@
+
+clean: ## Remove the environment and everything built
+	rm -rf $(VENV) build dist .natten
+
+help: ## List the targets
+	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 20
+
 include $(wildcard make/*.mk)

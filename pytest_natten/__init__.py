@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from .meters.breaks import GraphBreakError
     from .meters.flops import FlopCount, UncountedOpsWarning, count_flops
     from .meters.graph_breaks import assert_fullgraph, record_graph_breaks
-    from .meters.memory import activation_memory, memory_budget_sweep
+    from .meters.memory import activation_memory
     from .meters.utilisation import op_profile
 
 _MODULES = {
@@ -27,7 +27,7 @@ _MODULES = {
     "meters.breaks": ("GraphBreakError",),
     "meters.flops": ("FlopCount", "UncountedOpsWarning", "count_flops"),
     "meters.graph_breaks": ("assert_fullgraph", "record_graph_breaks"),
-    "meters.memory": ("activation_memory", "memory_budget_sweep"),
+    "meters.memory": ("activation_memory",),
     "meters.utilisation": ("op_profile",),
 }
 
@@ -46,7 +46,6 @@ __all__ = [
     "check_op",
     "conformance",
     "count_flops",
-    "memory_budget_sweep",
     "op_profile",
     "record_graph_breaks",
     "register_check",
