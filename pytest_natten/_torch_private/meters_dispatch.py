@@ -24,8 +24,7 @@ _CONTROL_FLOW = {
 }  # fmt: skip
 # Higher-order ops whose plain kernel calls the op that they wrap.
 _OP_WRAPPERS = {"auto_functionalized", "auto_functionalized_v2", "with_effects"}
-_VECTOR_PRODUCTS = ("mv", "addmv", "dot")
-_MATRIX_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "flex_attention")
+_PRODUCTS = ("mv", "addmv", "dot", "mm", "addmm", "bmm", "baddbmm", "convolution", "flex_attention")
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 tree_map = pytree.tree_map
@@ -136,12 +135,13 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 @functools.lru_cache(maxsize=64)
 def _fused_products(source: str) -> list[str]:
     """The products that Inductor's generated code computes itself, out of the dispatcher's sight."""
-    # A kernel is named after the ops that it came from, but a mere copy of an operand is too.
-    sure = "extern_kernels." not in source or "micro_gemm" in source
+    # A kernel is named after the ops that it came from, but so is a mere copy of a library call's operand.
+    called = " ".join(re.findall(r"(?m)(?:^.*Original ATen: .*\n)?.*extern_kernels\..*", source))
     found: set[str] = set()
     for kernel in re.findall(r"(?m)^(\w*fused\w+) = async_compile", source):
-        candidates = _VECTOR_PRODUCTS + (_MATRIX_PRODUCTS if sure or "_tem_" in kernel else ())
-        found.update(op for op in candidates if f"_{op}_" in kernel.replace("dot_product", ""))
+        template = "_tem_" in kernel or "micro_gemm" in source
+        named = [op for op in _PRODUCTS if f"_{op}_" in kernel.replace("dot_product", "")]
+        found.update(op for op in named if template or not re.search(rf"\.{op}\b", called))
     return sorted(found)
 
 

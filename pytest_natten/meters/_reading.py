@@ -39,7 +39,12 @@ class Reading:
         actual = self._expectation() + "\n"
         if textwrap.dedent(expected).strip() == actual.strip():
             actual = expected
-        expecttest.assert_expected_inline(actual, expected, skip=1)
+        try:
+            expecttest.assert_expected_inline(actual, expected, skip=1)
+        except AssertionError as error:  # raised anew to leave expecttest's source out of the report
+            raise AssertionError(
+                str(error).replace("envvar EXPECTTEST", "--natten-accept or EXPECTTEST")
+            ) from None
 
 
 def format_table(rows: Sequence[Sequence[str]], left: int = 1) -> str:

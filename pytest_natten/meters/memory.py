@@ -21,7 +21,7 @@ from pytest_natten.meters._reading import (
 from pytest_natten.meters._saved_tensors import SavedTensors
 from pytest_natten.meters.breaks import FALLBACK
 from pytest_natten.meters.flops import count_flops
-from pytest_natten.meters.graph_breaks import record_graph_breaks
+from pytest_natten.meters.graph_breaks import pause_gate, record_graph_breaks
 
 __all__ = ["BudgetPoint", "BudgetSweep", "MemoryUse", "activation_memory"]
 
@@ -189,7 +189,12 @@ class _ActivationMemory:
         uncounted: set[str] = set()
         base: dict[str, int] = {}
         for budget in _checked_budgets(budgets):
-            with private.memory_budget(budget, use_custom_formulas), record_graph_breaks() as record:
+            # These compiles are the meter's own: the gate would add up their recompiles.
+            with (
+                private.memory_budget(budget, use_custom_formulas),
+                pause_gate(),
+                record_graph_breaks() as record,
+            ):
                 compiled = torch.compile(fn, backend=backend, dynamic=False)
                 with (
                     count_flops(on_uncounted="ignore" if points else "warn") as flops,

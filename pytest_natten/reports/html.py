@@ -43,6 +43,7 @@ def _cell(results: list[tuple[int, Row]]) -> Element:
         hint += f", {result['cases']} cases" + (
             f", {result['refused']} refused" if result.get("refused") else ""
         )
+    hint += "".join(f"\n{limit}" for limit in result.get("limits", ()))
     if status == "skipped":
         hint += f"\n{result.get('message', '')}"
     symbol = _SYMBOLS[status]

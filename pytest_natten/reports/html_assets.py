@@ -35,7 +35,7 @@ details > * { scroll-margin-top: 3rem; }
 summary { cursor: pointer; }
 .bar { display: block; height: .7rem; background: var(--accent); border-radius: 2px; }
 .track { display: block; width: 9rem; }
-.beside { display: flex; flex-wrap: wrap; gap: 0 2.5rem; align-items: start; }
+.beside { display: flex; flex-wrap: wrap; gap: 1rem 2.5rem; align-items: start; }
 .beside .scroll { max-height: 30rem; overflow-y: auto; }
 .beside thead th { position: sticky; top: 0; background: var(--panel); }
 svg { width: 560px; max-width: 100%; }

@@ -159,7 +159,7 @@ def test_table(count_flops):
     """)
     assert flops.table("macs", depth=0).splitlines()[-1].split() == ["total", "192", "384", "576"]
     assert pickle.loads(pickle.dumps(flops.total)).backward == 768
-    with pytest.raises(AssertionError, match=r"\+total +384"):
+    with pytest.raises(AssertionError, match=r"(?s)\+total +384.*--natten-accept"):
         flops.assert_expected("total 1")
 
 
@@ -249,10 +249,10 @@ def test_cond_counts_the_branch_taken(count_flops, taken):
 
 
 def test_inductor(count_flops):
-    compiled = torch.compile(lambda a, b, v: (a @ b) @ v)
+    compiled = torch.compile(lambda a, b, v: ((a.sin() @ b) @ v, F.linear(a[:1], b.T, v)))
     with pytest.warns(UncountedOpsWarning, match="fused_mv.*aot_eager"):
         flops = count_flops(compiled, torch.randn(4, 5), torch.randn(5, 6), torch.randn(6))
-    assert (flops.total, flops.uncounted) == (240, {"inductor::fused_mv": 1})
+    assert (flops.total, flops.uncounted) == (240, {"inductor::fused_addmm": 1, "inductor::fused_mv": 1})
 
 
 @pytest.mark.slow

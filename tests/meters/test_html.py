@@ -8,11 +8,12 @@ from playwright.sync_api import expect, sync_playwright
 
 MARKUP = "</pre><img src=x onerror=document.title='ran'><script>document.title='ran'</script>&amp;"
 CONFTEST = f"""
+from pytest_natten import Result
 from pytest_natten.reports.findings import findings
 
 def pytest_collection_finish(session):
-    def result(op, check, status, **more):
-        return dict(op=op, check=check, status=status, message={MARKUP!r}, device="cpu", cases=3) | more
+    def result(op, check, status, message={MARKUP!r}, **more):
+        return Result(op, check, status, message, cases=3, **more).as_dict()
 
     findings(session.config).results += [
         result("lib::good", "schema", "passed"),
