@@ -17,7 +17,11 @@ PANELS: list[tuple[str, dict[str, Any], list[tuple[int, int]]]] = [
     ("slides inward at a border", {"kernel_size": 5}, [(0, 7)]),
     ("one more before than after", {"kernel_size": 4}, [(4, 4)]),
     ("every second key", {"kernel_size": 3, "dilation": 2}, [(4, 4)]),
-    ("3 x 3 queries share a window", {"kernel_size": 5, "stride": 3}, [(y, x) for y in (3, 4, 5) for x in (3, 4, 5)]),
+    (
+        "3 x 3 queries share a window",
+        {"kernel_size": 5, "stride": 3},
+        [(y, x) for y in (3, 4, 5) for x in (3, 4, 5)],
+    ),
     ("no later rows", {"kernel_size": 3, "is_causal": (True, False)}, [(4, 4)]),
 ]
 
@@ -41,7 +45,10 @@ def draw_panel(caption: str, settings: dict[str, Any], queries: list[tuple[int, 
             )
         )
     centre = CELL // 2 - 1
-    dots = (f'<circle cx="{x * CELL + centre}" cy="{y * CELL + centre}" r="5" fill="{QUERY}"/>' for y, x in queries)
+    dots = (
+        f'<circle cx="{x * CELL + centre}" cy="{y * CELL + centre}" r="5" fill="{QUERY}"/>'
+        for y, x in queries
+    )
     return [*shapes, "".join(dots)]
 
 

@@ -17,7 +17,7 @@ _R = TypeVar("_R")
 
 def shown(value: Any) -> Any:
     """`value` with its traced sizes fixed: Dynamo drops the text of an error that formats a dynamic one."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return tuple(shown(entry) for entry in value)
     if torch.compiler.is_compiling() and type(value) in (int, float, torch.SymInt):
         from torch.fx.experimental.symbolic_shapes import guard_scalar  # a slow import
@@ -26,8 +26,9 @@ def shown(value: Any) -> Any:
     return value
 
 
+# Dynamo in torch 2.9 cannot trace `isinstance` with a union, so this package gives it tuples.
 def is_size(value: object) -> bool:
-    return isinstance(value, int | torch.SymInt) and not isinstance(value, bool)
+    return isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool)
 
 
 def is_flags(value: object) -> bool:
@@ -37,13 +38,13 @@ def is_flags(value: object) -> bool:
 
 
 def _is_sequence(value: object) -> bool:
-    return isinstance(value, tuple | list) or (isinstance(value, Sequence) and not isinstance(value, str))
+    return isinstance(value, (tuple, list)) or (isinstance(value, Sequence) and not isinstance(value, str))
 
 
 def _size(name: str, entry: Any, whole: Any) -> int:
     if is_size(entry):
         return entry
-    if isinstance(entry, bool | float) or not hasattr(entry, "__index__"):  # which NumPy's integers have
+    if isinstance(entry, (bool, float)) or not hasattr(entry, "__index__"):  # which NumPy's integers have
         advice = ""
         if name == "dilation" and isinstance(whole, str):
             advice = ". NATTEN 0.14.4 read a string as max(min(map size) // kernel_size, 1): pass that number"
@@ -77,7 +78,7 @@ def flags_per_axis(value: Any, rank: int) -> tuple[bool, ...]:
 def scale_or_default(scale: Any) -> float | None:
     """None stands for the default, as 0 does in the public functions."""
     if scale is not None and type(scale) is not float:
-        if isinstance(scale, bool | str):
+        if isinstance(scale, (bool, str)):
             raise TypeError(f"scale must be a number or None, got {scale=}")
         if isinstance(scale, Tensor) and scale.requires_grad:
             raise TypeError("scale gets no gradient: multiply query by a learned scale, and pass scale=1.0")

@@ -184,7 +184,7 @@ def merge_attentions(
         The output and its logsumexp.
     """
     for name, parts in (("outputs", outputs), ("lse_tensors", lse_tensors)):
-        if not isinstance(parts, list | tuple):
+        if not isinstance(parts, (list, tuple)):
             raise TypeError(f"{name} must be a list of tensors, got {type(parts).__name__}")
         for place, part in enumerate(parts):
             require_tensor(f"{name}[{place}]", part)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._ops import OpOverload
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 _C: Any = torch._C
@@ -147,6 +148,11 @@ def key_sharding_cache_on_all_arguments(op: OpOverload) -> None:
     from torch.distributed.tensor._op_schema import RuntimeSchemaInfo
 
     DTensor._op_dispatcher.sharding_propagator.op_to_schema_info[op] = RuntimeSchemaInfo(static_argnum=0)
+
+
+def is_being_lowered(tensor: Tensor) -> bool:
+    """Whether a captured graph is being traced again, which is when export decomposes ops."""
+    return isinstance(tensor, FunctionalTensor)
 
 
 def is_exporting_to_onnx() -> bool:

@@ -66,7 +66,7 @@ def _readings(rank: int, args: Sequence[Any], kwargs: Mapping[str, Any], generat
         and all(
             name not in kwargs and _fits(name, v) for name, v in zip(_ORDERS[release], args, strict=False)
         )
-        and (release in (_V20, _V17) or not any(isinstance(value, tuple | list) for value in args))
+        and (release in (_V20, _V17) or not any(isinstance(value, (tuple, list)) for value in args))
     ]
     if _GONE_IN_0_20 & set(kwargs):
         fitting = [release for release in fitting if release != _V20] or fitting

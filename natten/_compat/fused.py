@@ -100,5 +100,5 @@ def fused_apply(
     rank: int, /, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, *args: Any
 ) -> Any:
     """`naNd` with the tensors first, then `kernel_size, dilation, is_causal, scale` and ignored tilings."""
-    settings = dict(zip(("kernel_size", "dilation", "is_causal", "scale"), args, strict=False))
+    settings = bind("apply", ("kernel_size", "dilation", "is_causal", "scale"), args[:4], {})
     return neighborhood_attention(rank, query, key, value, rpb=bias, **settings)

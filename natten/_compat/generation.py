@@ -32,7 +32,7 @@ def bind(
     """Give positional arguments their names, and add the keywords."""
     if len(args) > len(names):
         raise TypeError(f"{call} got {len(args) - len(names)} positional arguments too many")
-    bound = dict(zip(names, args, strict=False))
+    bound = {names[place]: value for place, value in enumerate(args)}
     for name, value in kwargs.items():
         if name in bound:
             raise TypeError(f"{call} got multiple values for argument {name!r}")

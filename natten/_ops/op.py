@@ -14,6 +14,7 @@ from natten._torch_private import (
     autograd_kernel,
     call_eagerly,
     hidden_from_dynamo,
+    is_being_lowered,
     is_exporting_to_onnx,
     record_in_jit_trace,
     without_dispatch_key,
@@ -122,7 +123,7 @@ class Op(abc.ABC):
     def _autograd_kernel(self, keyset: Any, *args: Any) -> Any:
         if type(args[0]) is not Tensor:
             _admit_subclass(args[0])
-            if decompose := self._onnx_form():
+            if is_being_lowered(args[0]) and (decompose := self._onnx_form()):
                 return decompose(*args)
         return self._record(keyset, *args)
 

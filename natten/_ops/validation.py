@@ -35,7 +35,7 @@ class _DependsOnData(Exception):
 def _concrete(value: Any) -> Any:
     if isinstance(value, Tensor):
         return _concrete(value.shape), value.dtype, value.device
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return tuple(map(_concrete, value))
     if isinstance(value, torch.SymInt) and (value := example_value(value)) is None:
         raise _DependsOnData
