@@ -111,7 +111,7 @@ const char* reason_of(Function function) {
 
 template <typename Params>
 const char* run(void (*kernels)(const Params&), const Params& params, const Problem& problem) {
-  if (!within_limits(problem)) return "an axis or a head dim is longer than 2^30";
+  if (!within_limits(problem)) return "an axis or a head dim is longer than 2^29";
   return reason_of([&] { kernels(params); });
 }
 
@@ -130,6 +130,17 @@ NATTEN_EXPORT const char* natten_select_device(int index) {
 
 // Fails if the driver is too old for this build, or the build has no code for the selected device.
 NATTEN_EXPORT const char* natten_probe() { return reason_of(simt::check_kernel_image); }
+
+// For the resource report. The arguments are those of the kernel's template, after the element type.
+NATTEN_EXPORT int natten_tensor_forward_shared_bytes(int dim, int rows) {
+  return tensor::forward_shared_bytes(dim, rows == 4);
+}
+NATTEN_EXPORT int natten_tensor_grad_query_shared_bytes(int dim) {
+  return tensor::grad_query_shared_bytes(dim);
+}
+NATTEN_EXPORT int natten_tensor_grad_key_value_shared_bytes(int dim) {
+  return tensor::grad_key_value_shared_bytes(dim);
+}
 
 NATTEN_EXPORT int64_t natten_forward_workspace(const ForwardParams* p) {
   return workspace_bytes(*p, p->problem, forward_scratch);

@@ -22,6 +22,13 @@ NATTEN_DEVICE uint32_t thread_index() { return threadIdx.x; }
 NATTEN_DEVICE uint32_t block_index() { return blockIdx.x; }
 NATTEN_DEVICE uint32_t block_count() { return gridDim.x; }
 
+// Nothing that was computed from an earlier reading stays in registers for the sake of this one.
+NATTEN_DEVICE uint32_t reread_block_index() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(index));
+  return index;
+}
+
 NATTEN_DEVICE void barrier() { __syncthreads(); }
 NATTEN_DEVICE bool warp_any(bool value) { return __any_sync(~0u, value); }
 NATTEN_DEVICE int warp_max(int value) { return __reduce_max_sync(~0u, value); }
@@ -44,11 +51,13 @@ NATTEN_DEVICE void warp_add(float* target, float value, bool active) {
 
 template <typename T>
 NATTEN_DEVICE T load_global(const T* source) {
+  __builtin_assume(__isGlobal(source));
   return *source;
 }
 
 template <typename T>
 NATTEN_DEVICE void store_global(T* target, T value) {
+  __builtin_assume(__isGlobal(target));
   *target = value;
 }
 
@@ -153,6 +162,22 @@ NATTEN_DEVICE float fast_exp2(float x) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
   return power;
+}
+
+NATTEN_DEVICE float fast_log2(float x) { return __log2f(x); }
+NATTEN_DEVICE float fast_reciprocal(float x) { return __fdividef(1.0f, x); }
+
+// pointer + count, in one instruction: left to itself, the compiler spends five on 64-bit sums.
+template <typename T, typename Int>
+NATTEN_DEVICE T* displace(T* pointer, Int count) {
+  static_assert(sizeof(Int) == 4);
+  T* moved;
+  if constexpr (std::is_signed_v<Int>) {
+    asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(moved) : "r"(count), "n"(sizeof(T)), "l"(pointer));
+  } else {
+    asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(moved) : "r"(count), "n"(sizeof(T)), "l"(pointer));
+  }
+  return moved;
 }
 
 // Zero for a count of 64, which C++ leaves undefined.

@@ -3,48 +3,56 @@
 
 #include "../geometry.h"
 #include "../params.h"
+#include "divisor.h"
 
 namespace natten::cuda {
 
 // Positions are 32-bit, with room to add a kernel or a tile to one.
-constexpr int64_t kMaxAxisSize = int64_t{1} << 30;
+constexpr int64_t kMaxAxisSize = int64_t{1} << 29;
 
 // Whose results a kernel writes. Each owner sums over its partners, so no two threads share a result.
 enum class Owner { query, key };
 
-struct Range {
+struct alignas(8) Range {
   int begin, end;
 };
 
-// An `Axis` without the division that `group_length` needs.
+// An `Axis` prepared for a GPU, where a division is some thirty instructions.
 struct DilatedAxis {
-  int size, kernel, stride, dilation, short_length, long_groups;
+  int size, kernel, dilation, short_length, long_groups;
+  int leader;  // of the first stride
+  int lead;    // how far past a key the last stride that sees it may begin
+  Divisor stride;
   bool causal;
 
-  NATTEN_INLINE Line<int> line(int group) const {
-    return {short_length + (group < long_groups), kernel, stride, causal};
+  NATTEN_INLINE int length(int group) const { return short_length + (group < long_groups); }
+
+  // A window starts where that of its leader would with a stride of 1.
+  NATTEN_INLINE Range keys_of(int group, int query) const {
+    const int begin = Line<int>{length(group), kernel, 1, causal}.start(stride.round_down(query) + leader);
+    return {begin, causal ? query + 1 : begin + kernel};
+  }
+
+  // The inverse of `keys_of`. It is never empty, as the stride is at most the kernel.
+  NATTEN_INLINE Range queries_of(int group, int key) const {
+    const int all = length(group), past = key + lead + static_cast<int>(stride.value);
+    const int begin = causal ? key : key < kernel ? 0 : stride.round_down(past - kernel);
+    const int end = key < all - kernel ? stride.round_down(past) : all;
+    return {begin, end < all ? end : all};
+  }
+
+  NATTEN_INLINE Range partners(Owner owner, int group, int position) const {
+    return owner == Owner::query ? keys_of(group, position) : queries_of(group, position);
   }
 };
 
 inline DilatedAxis dilated(const Axis& axis) {
   const int size = static_cast<int>(axis.size), dilation = static_cast<int>(axis.dilation);
   const int kernel = static_cast<int>(axis.kernel), stride = static_cast<int>(axis.stride);
-  return {size, kernel, stride, dilation, size / dilation, size % dilation, axis.causal != 0};
-}
-
-// The inverse of `Line::start` and `Line::end`. It is never empty, as the stride is at most the kernel.
-NATTEN_INLINE Range queries_of(const Line<int>& line, int key) {
-  const int kernel = line.kernel, stride = line.stride;
-  const auto round_down = [stride](int i) { return stride == 1 ? i : i / stride * stride; };
-  const int lead = line.causal ? kernel - stride : kernel / 2 - stride / 2;
-  const int begin = line.causal ? key : key < kernel ? 0 : round_down(key - kernel + lead + stride);
-  if (key >= line.length - kernel) return {begin, line.length};
-  const int end = round_down(key + lead + stride);
-  return {begin, end < line.length ? end : line.length};
-}
-
-NATTEN_INLINE Range partners(Owner owner, const Line<int>& line, int position) {
-  return owner == Owner::query ? Range{line.start(position), line.end(position)} : queries_of(line, position);
+  const int leader = axis.causal ? stride - 1 : stride / 2;
+  const int lead = (axis.causal ? kernel - 1 : kernel / 2) - leader;
+  return {size,   kernel, dilation,        size / dilation, size % dilation,
+          leader, lead,   divisor(stride), axis.causal != 0};
 }
 
 inline int64_t token_count(const Problem& problem) {

@@ -34,17 +34,19 @@ class _Trial(NamedTuple):
     window: Window
     has_bias: bool = False
     has_nan: bool = False
+    transposed: bool = False
 
 
 _PARTIAL_TILES = _Trial("partial tiles", (10, 11), 2, Window((5, 3), (1, 1), (1, 1), (True, False)), True)
 _WIDE_TILES = _Trial("a long window", (250,), 1, Window((200,), (4,), (1,), (False,)))
 _REDONE_ROWS = _Trial("a NaN", (13,), 1, Window((3,), (1,), (2,), (False,)), has_nan=True)
+_STRIDED_ROWS = _Trial("strided rows", (9,), 2, Window((4,), (1,), (2,), (False,)), True, transposed=True)
 
 
 def first_mismatch(family: Family, kernels: Backend, device: torch.device) -> str | None:
     """How `kernels` go wrong on `device`, or None if they agree with the portable back end."""
     on_tensor_cores = family.kernel in ("forward", "backward") and family.dtype.itemsize == 2
-    trials = (_PARTIAL_TILES, _WIDE_TILES, _REDONE_ROWS) if on_tensor_cores else (_PARTIAL_TILES,)
+    trials = [_PARTIAL_TILES, _STRIDED_ROWS, *([_WIDE_TILES, _REDONE_ROWS] if on_tensor_cores else [])]
     with torch.no_grad(), torch.device("cpu"):
         return next(
             (found for trial in trials for found in _mismatches(family, trial, kernels, device)), None
@@ -53,10 +55,10 @@ def first_mismatch(family: Family, kernels: Backend, device: torch.device) -> st
 
 def _mismatches(family: Family, trial: _Trial, kernels: Backend, device: torch.device) -> Iterator[str]:
     inputs, expected = _arguments(family, trial)
-    *moved, results = (
-        *(value.to(device) if isinstance(value, Tensor) else value for value in inputs),
-        {name: None if value is None else value.to(device, copy=True) for name, value in expected.items()},
-    )
+    moved = [value.to(device) if isinstance(value, Tensor) else value for value in inputs]
+    results: dict[str, Any] = {
+        name: due if due is None else due.to(device, copy=True) for name, due in expected.items()
+    }
     getattr(PortableBackend(), family.kernel)(trial.window, *inputs, *expected.values())
     try:
         getattr(kernels, family.kernel)(trial.window, *moved, *results.values())
@@ -79,7 +81,8 @@ def _arguments(family: Family, trial: _Trial) -> tuple[list[Any], dict[str, Any]
     precise, rows = accumulation_dtype(family.dtype), (1, *trial.space, trial.heads)
 
     def random(*shape: int, dtype: torch.dtype = family.dtype) -> Tensor:
-        return torch.randn(shape, generator=generator, dtype=precise).to(dtype)
+        values = torch.randn(shape, generator=generator, dtype=precise).to(dtype)
+        return values.mT.contiguous().mT if trial.transposed else values
 
     def unwritten(**likes: Tensor | None) -> dict[str, Any]:
         return {

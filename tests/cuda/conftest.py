@@ -53,7 +53,7 @@ def emulated(emulator, torch_cuda, _poisoned_workspace, monkeypatch):
     return Harness(cuda.load(torch.device("cpu", 1)), "cpu", emulator)
 
 
-@pytest.fixture(params=["emulator", "gpu"] if torch.cuda.is_available() else ["emulator"])
+@pytest.fixture(params=["emulator", "on_gpu"] if torch.cuda.is_available() else ["emulator"])
 def kernels(request, _poisoned_workspace, monkeypatch):
     if request.param == "emulator":
         return request.getfixturevalue("emulated")

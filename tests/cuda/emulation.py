@@ -2,13 +2,16 @@
 
 import contextlib
 import ctypes
-import re
 import subprocess
 from types import SimpleNamespace
 
 import torch
 
 from natten._backends import native
+
+from .scripts import import_benchmark
+
+short_name = import_benchmark("gpu_resources").short_name
 
 
 class Settings(ctypes.Structure):
@@ -44,13 +47,6 @@ class LaunchRecord(ctypes.Structure):
     )
 
 
-def kernel_name(demangled):
-    """Such as `tensor_forward<Half, 64, 2>`, or None if the symbol is not a kernel."""
-    plain = re.sub(r"natten::cuda::|tensor::|simt::|\(anonymous namespace\)::", "", demangled)
-    found = re.fullmatch(r"void ((?:tensor|simt|unfused|sum)_\w+<.*>)\(Arguments\)", plain)
-    return found and found[1].replace("(Owner)0", "query").replace("(Owner)1", "key")
-
-
 class EmulatedGpu:
     def __init__(self, path):
         self.path = path
@@ -62,9 +58,7 @@ class EmulatedGpu:
         symbols = subprocess.run(
             ["nm", "-C", "--defined-only", path], capture_output=True, text=True, check=True
         )
-        named = (
-            (line.split()[0], kernel_name(line.split(" ", 2)[2])) for line in symbols.stdout.splitlines()
-        )
+        named = ((line.split()[0], short_name(line.split(" ", 2)[2])) for line in symbols.stdout.splitlines())
         self.kernels = {int(offset, 16): name for offset, name in named if name}
 
     @property
@@ -77,6 +71,11 @@ class EmulatedGpu:
             )
             for record in records
         ]
+
+    def make_mistake(self, mistake, memory):
+        """Runs a kernel of faulty_kernels.cu, and returns the emulator's complaint."""
+        reason = self.library.emulator_make_mistake(mistake.encode(), ctypes.c_void_p(memory.data_ptr()))
+        return reason and reason.decode()
 
     def reset(self):
         self.library.emulator_reset()

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-ROOT = Path(__file__).resolve().parents[2]
+from .scripts import ROOT
+
 EMULATOR = Path(__file__).resolve().parent / "emulator"
 BUILDS = ROOT / "build" / "cuda-emulator"
 COMPILER = "g++"  # the fibers use its __builtin_longjmp

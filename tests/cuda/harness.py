@@ -51,6 +51,15 @@ def fused_truth(case, inputs, scale=None):
     return truth | {f"grad_{name}": grad for name, grad in zip(names, grads, strict=True)}
 
 
+def window_scores(case, query, key, bias):
+    """As `oracle.qk`, which has no stride."""
+    mask, slot, relative = oracle.dense_tables(case.space, **case.window)
+    dense = query.flatten(2, -2) @ key.flatten(2, -2).mT + bias.flatten(1)[:, relative]
+    scores = dense.new_full((*dense.shape[:-1], math.prod(case.kernel_size)), -math.inf)
+    scores[:, :, mask.nonzero()[:, 0], slot[mask]] = dense[:, :, mask]
+    return scores.unflatten(2, case.space)
+
+
 def assert_close(results, truth, dtype):
     for name, due in truth.items():
         # The logsumexp never passes through 16 bits.
@@ -113,13 +122,12 @@ class Harness:
     def check_unfused(self, case, dtype, layout=lambda x: x):
         query, key, _, bias = case.tensors(dtype)
         precise, window = accumulation_dtype(dtype), Window(**case.window)
-        settings = case.kernel_size, case.dilation, case.is_causal
         q, k = (x.double().movedim(-2, 1).requires_grad_() for x in (query, key))
         table = (
             torch.zeros(case.heads, *(2 * size - 1 for size in case.kernel_size)) if bias is None else bias
         )
         table = table.double().requires_grad_()
-        scores = oracle.qk(q, k, *settings, bias=table)
+        scores = window_scores(case, q, k, table)
         weights = torch.randn(scores.shape, generator=torch.Generator().manual_seed(1)).to(dtype)
         gathered, scattered, grad_bias = torch.autograd.grad(scores, (q, k, table), weights.double())
         truth = {"scores": scores.detach(), "gathered": gathered, "scattered": scattered}

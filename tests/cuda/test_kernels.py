@@ -58,7 +58,7 @@ def test_tensor_cores(kernels, name):
         assert not any(launch.bank_conflicts for launch in kernels.emulator.launches)
 
 
-@budgets(60)
+@budgets(120)
 def test_fuzz_tensor_cores(kernels, examples):
     @fuzz(examples)
     @given(
@@ -75,10 +75,10 @@ def test_fuzz_tensor_cores(kernels, examples):
     check()
 
 
-@budgets(40)
+@budgets(100)
 def test_fuzz_simt(kernels, examples):
     @fuzz(examples)
-    @given(neighborhood_problems(dims=(1, 3, 4, 17, 36, 65)), st.sampled_from(DTYPES))
+    @given(neighborhood_problems(dims=(1, 3, 4, 12, 17, 36, 65, 132)), st.sampled_from(DTYPES))
     def check(case, dtype):
         assume(pairs(case) * max(case.dim, case.value_dim) < 500_000)
         kernels.check_fused(case, dtype)
@@ -86,10 +86,10 @@ def test_fuzz_simt(kernels, examples):
     check()
 
 
-@budgets(40)
+@budgets(100)
 def test_fuzz_unfused(kernels, examples):
     @fuzz(examples)
-    @given(neighborhood_problems(strides=False, grouped_heads=False), st.sampled_from(DTYPES))
+    @given(neighborhood_problems(grouped_heads=False), st.sampled_from(DTYPES))
     def check(case, dtype):
         assume(pairs(case) * case.dim < 1_000_000)
         kernels.check_unfused(case, dtype)

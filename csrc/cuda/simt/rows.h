@@ -14,7 +14,8 @@ constexpr int kPack = 4, kLaneElements = 2 * kPack;
 
 struct Schedule {
   DilatedAxis axes[3];
-  int64_t tokens, rows_per_head;
+  Divisor dilations[3];
+  int64_t rows_per_head;
   uint32_t blocks_per_head;
   int team_bits, rows_per_turn;
   const uint8_t* only;  // null for all rows
@@ -30,9 +31,11 @@ inline int team_bits(const Problem& problem) {
 
 inline Schedule schedule(const Problem& problem, int64_t heads, const uint8_t* only = nullptr) {
   Schedule s{};
-  for (int a = 0; a < 3; ++a) s.axes[a] = dilated(problem.axes[a]);
-  s.tokens = token_count(problem);
-  s.rows_per_head = problem.batch * s.tokens;
+  for (int a = 0; a < 3; ++a) {
+    s.axes[a] = dilated(problem.axes[a]);
+    s.dilations[a] = divisor(problem.axes[a].dilation);
+  }
+  s.rows_per_head = problem.batch * token_count(problem);
   s.team_bits = team_bits(problem);
   s.only = only;
   s.rows_per_turn = 32 >> s.team_bits;
@@ -51,15 +54,10 @@ inline Schedule schedule(const Problem& problem, const BiasTables& tables) {
   return s;
 }
 
-struct Token {
-  int at[3];
-};
-
 struct Row {
   bool live;  // an idle team reads a real row and writes nothing
-  int64_t head, batch, index;
-  Token token;
-  int position[3], group[3];
+  int64_t head, batch;
+  int token[3], position[3], group[3];
 };
 
 NATTEN_DEVICE int team_lane(const Schedule& s) { return thread_index() & (s.team_size() - 1); }
@@ -74,16 +72,16 @@ NATTEN_DEVICE W team_sum(const Schedule& s, W value) {
 }
 
 NATTEN_DEVICE Row locate(const Schedule& s, int64_t head, int64_t index_in_head, bool live) {
-  Row row{live, head, 0, head * s.rows_per_head + index_in_head, {}, {}, {}};
+  Row row{live, head, 0, {}, {}, {}};
   uint64_t rest = index_in_head;
   NATTEN_UNROLL
   for (int a = 2; a >= 0; --a) {
-    const uint32_t size = s.axes[a].size, dilation = s.axes[a].dilation;
+    const uint32_t size = s.axes[a].size;
     const uint32_t at = static_cast<uint32_t>(rest % size);
     rest /= size;
-    row.token.at[a] = at;
-    row.position[a] = at / dilation;
-    row.group[a] = at % dilation;
+    row.token[a] = at;
+    row.position[a] = s.dilations[a].quotient(at);
+    row.group[a] = at - row.position[a] * s.axes[a].dilation;
   }
   row.batch = rest;
   return row;
@@ -93,7 +91,8 @@ template <typename Visit>
 NATTEN_DEVICE void for_each_row(const Schedule& s, Visit visit) {
   const int lane = thread_index() & 31;
   const int64_t head = block_index() / s.blocks_per_head;
-  const int64_t warp = int64_t{block_index() % s.blocks_per_head} * kWarps + thread_index() / 32;
+  // The shuffle tells the compiler that the loops below do not diverge.
+  const int64_t warp = int64_t{block_index() % s.blocks_per_head} * kWarps + shuffle(thread_index() / 32, 0);
   const int64_t rows_per_round = int64_t{s.blocks_per_head} * kWarps * s.rows_per_turn;
   const uint8_t* marks = s.only ? s.only + head * s.rows_per_head : nullptr;
   for (int64_t begin = warp * s.rows_per_turn; begin < s.rows_per_head; begin += rows_per_round) {
@@ -112,49 +111,6 @@ NATTEN_DEVICE void for_each_row(const Schedule& s, Visit visit) {
   }
 }
 
-struct Partner {
-  bool live;  // if not, the rest still describes a real partner
-  Token token;
-  int position[3];
-  int relative[3];  // the bias index
-  int step[3];      // from the row's first partner; it counts on when not live
-};
-
-// Visits the row's partners in row-major order. With `whole_kernel`, also the slots that causality masks.
-template <Owner Side, typename Visit>
-NATTEN_DEVICE void for_each_partner(const Schedule& s, const Row& row, Visit visit,
-                                    bool whole_kernel = false) {
-  Range range[3];
-  int steps[3];
-  NATTEN_UNROLL
-  for (int a = 0; a < 3; ++a) {
-    range[a] = partners(Side, s.axes[a].line(row.group[a]), row.position[a]);
-    steps[a] = whole_kernel ? s.axes[a].kernel : warp_max(range[a].end - range[a].begin);
-  }
-  Partner partner;
-  const auto move = [&](int a, int step) {
-    const int wanted = range[a].begin + step;
-    const int position = wanted < range[a].end ? wanted : range[a].end - 1;
-    const int ahead = position - row.position[a];
-    partner.step[a] = step;
-    partner.position[a] = position;
-    partner.token.at[a] = row.group[a] + position * s.axes[a].dilation;
-    partner.relative[a] = (Side == Owner::query ? ahead : -ahead) + s.axes[a].kernel - 1;
-    return position == wanted;
-  };
-  for (int i = 0; i < steps[0]; ++i) {
-    const bool in_plane = move(0, i) && row.live;
-    for (int j = 0; j < steps[1]; ++j) {
-      const bool in_line = move(1, j) && in_plane;
-      NATTEN_NO_UNROLL
-      for (int k = 0; k < steps[2]; ++k) {
-        partner.live = move(2, k) && in_line;
-        visit(partner);
-      }
-    }
-  }
-}
-
 template <typename T>
 NATTEN_DEVICE T* address(const View& view, int64_t batch, const int (&at)[3], int64_t head) {
   return static_cast<T*>(view.data) + batch * view.batch + head * view.head + at[0] * view.space[0] +
@@ -163,37 +119,7 @@ NATTEN_DEVICE T* address(const View& view, int64_t batch, const int (&at)[3], in
 
 template <typename T>
 NATTEN_DEVICE T* address(const View& view, const Row& row) {
-  return address<T>(view, row.batch, row.token.at, row.head);
+  return address<T>(view, row.batch, row.token, row.head);
 }
-
-template <typename W>
-NATTEN_DEVICE W bias_of(const View& bias, int64_t head, const Partner& partner) {
-  return bias.data ? load_global(address<W>(bias, 0, partner.relative, head)) : W{0};
-}
-
-// The team's own bias table. Only its first lane touches it.
-template <typename W>
-struct TeamTable {
-  W* entries = nullptr;
-  int64_t stride;
-
-  NATTEN_DEVICE TeamTable(const Schedule& s, const BiasTables& tables) : stride(tables.entry_stride) {
-    if (!tables.data || team_lane(s) != 0) return;
-    const int64_t head = block_index() / s.blocks_per_head, block = block_index() % s.blocks_per_head;
-    const int64_t table = (block * kThreads + thread_index()) >> s.team_bits;
-    entries =
-        static_cast<W*>(tables.data) + head * tables.per_head * tables.entries + table * tables.table_stride;
-    NATTEN_NO_UNROLL
-    for (int64_t entry = 0; entry < tables.entries; ++entry) store_global(entries + entry * stride, W{0});
-  }
-
-  NATTEN_DEVICE void add(const Schedule& s, const Partner& partner, W value) const {
-    if (!entries) return;
-    int64_t entry = 0;
-    NATTEN_UNROLL
-    for (int a = 0; a < 3; ++a) entry = entry * (2 * s.axes[a].kernel - 1) + partner.relative[a];
-    store_global(entries + entry * stride, load_global(entries + entry * stride) + value);
-  }
-};
 
 }  // namespace natten::cuda::simt

@@ -7,17 +7,17 @@ namespace {
 
 struct Arguments {
   Plan plan;
-  Operand query, key, value, output;
+  Operand query, keys_and_values[2], output;
   View logsumexp;
 };
 
-// Shared memory: the queries, then two stages of keys and values.
+// Shared memory: the queries, two stages of keys and values, and the windows.
 template <int D, int Rows>
 struct Layout {
   static constexpr int kQueries = 8 * Rows * kWarps;
   static constexpr uint32_t kTile = tile_bytes<D>(kPartners), kStage = 2 * kTile;
-  static constexpr uint32_t kStages = tile_bytes<D>(kQueries), kBytes = kStages + 2 * kStage;
-  static constexpr int kBlocksPerSm = D * Rows <= 64 ? 4 : D * Rows <= 128 ? 3 : 2;
+  static constexpr uint32_t kStages = tile_bytes<D>(kQueries), kWindows = kStages + 2 * kStage;
+  static constexpr uint32_t kBytes = kWindows + Windows<Rows>::kBytes;
   static_assert(kBytes <= kMaxSharedBytes);
 };
 
@@ -78,8 +78,8 @@ struct Softmax {
     for (int row = 0; row < Rows; ++row) {
       sum[row] += shuffle_xor(sum[row], 1);
       sum[row] += shuffle_xor(sum[row], 2);
-      output.scale_row(row, 1 / sum[row]);
-      bad_rows |= uint32_t{!(sum[row] > 0.5f && sum[row] < INFINITY)} << row;
+      output.scale_row(row, fast_reciprocal(sum[row]));
+      bad_rows |= uint32_t{!(sum[row] > 0.5f && sum[row] < 1e30f)} << row;
     }
     return bad_rows;
   }
@@ -87,27 +87,23 @@ struct Softmax {
 
 // Rows is 2 for 64 queries per block, or 4 for 128, without a bias.
 template <typename T, int D, int Rows>
-NATTEN_KERNEL(kThreads, (Layout<D, Rows>::kBlocksPerSm))
+NATTEN_KERNEL(kThreads, D* Rows <= 64     ? 4
+                        : D * Rows <= 128 ? 3
+                                          : 2)
 tensor_forward(NATTEN_ARGUMENTS Arguments a) {
   using L = Layout<D, Rows>;
   const Plan& plan = a.plan;
   const Item item(plan, block_index());
   if (item.empty()) return;
-  OwnerCopier<D, L::kQueries>(plan, a.query, item, item.owners).start_load(0, item.head, item.owners);
+  OwnerCopier<D, L::kQueries>(plan, item).start_load(0, a.query);
 
   const Box reach = item.reach<Owner::query>(plan);
-  uint32_t kv_head = item.head;
-  plan.inner_heads.take_remainder(kv_head);
-  const PartnerCopier<D> keys(plan, a.key, item, reach), values(plan, a.value, item, reach);
+  const PartnerCopier<D> partners(plan, a.keys_and_values, item, plan.inner_heads.quotient(item.head), reach);
   Cursor cursor;
-  const auto start_stage = [&](uint32_t stage) {
-    keys.start_load(L::kStages + stage, kv_head, reach, cursor);
-    values.start_load(L::kStages + stage + L::kTile, kv_head, reach, cursor);
-  };
-  start_stage(0);
+  partners.start_load(L::kStages, cursor);
 
-  const auto windows = Windows<Rows>::template of<Owner::query>(plan, item, reach);
-  const BiasEntries first_entries(plan, item, reach);
+  const auto windows = Windows<Rows>::template store<Owner::query>(L::kWindows, plan, item, reach);
+  const auto first_entries = BiasEntries<Owner::query>::of(plan, item, reach);
   Accumulator<Rows, D / 4> output;
   Softmax<Rows> softmax;
   wait_for_copies();
@@ -116,9 +112,9 @@ tensor_forward(NATTEN_ARGUMENTS Arguments a) {
 
   for (uint32_t stage = 0;; stage ^= L::kStage) {
     const Coverage<Rows> coverage = windows.cover(plan, cursor, Rows == 2 && plan.bias.data);
-    [[maybe_unused]] const BiasEntries entries = first_entries.at(plan, cursor);
+    [[maybe_unused]] const auto entries = first_entries.at(plan, cursor);
     const bool more = cursor.advance(plan, reach);
-    if (more) start_stage(stage ^ L::kStage);
+    if (more) partners.start_load(L::kStages + (stage ^ L::kStage), cursor);
     if (coverage.any) {
       auto scores = dot_products<T, kLaneColumns>(queries, L::kStages + stage);
       if constexpr (Rows == 2) {
@@ -134,17 +130,19 @@ tensor_forward(NATTEN_ARGUMENTS Arguments a) {
     barrier();
   }
 
+  // The largest variant has no registers to keep the item in.
+  const Item done = D * Rows == 512 ? Item(plan, reread_block_index()) : item;
   uint32_t bad_rows = softmax.normalise(output);
   bad_rows |= output.non_finite_rows();
   output.template store<T>(0);
-  const KeptRow<Rows> row(plan, item);
-  row.mark(plan, item, bad_rows);
+  const KeptRow<Rows> row(plan, done);
+  row.mark(plan, done, bad_rows);
   if (row.writes()) {
-    store_global(row.address(plan, item, a.logsumexp),
-                 row.pick(softmax.pivot) * kLn2 + logf(row.pick(softmax.sum)));
+    store_global(row.address(plan, done, a.logsumexp),
+                 (row.pick(softmax.pivot) + fast_log2(row.pick(softmax.sum))) * kLn2);
   }
   barrier();
-  OwnerCopier<D, L::kQueries>(plan, a.output, item, item.owners).store(0, item.head, item.owners);
+  OwnerCopier<D, L::kQueries>(plan, done).store(0, a.output);
 }
 
 template <typename T, int D, int Rows>
@@ -155,8 +153,8 @@ void run(const ForwardParams& params, const Scratch& scratch) {
   const Plan plan = make_plan(params, request, scratch.redo);
   const Arguments arguments{plan,
                             owner_operand(plan, problem, params.query, problem.dim),
-                            partner_operand(plan, problem, params.key, problem.dim),
-                            partner_operand(plan, problem, params.value, problem.value_dim),
+                            {partner_operand(plan, problem, params.key, problem.dim),
+                             partner_operand(plan, problem, params.value, problem.value_dim)},
                             owner_operand(plan, problem, params.output, problem.value_dim),
                             params.logsumexp};
   launch(tensor_forward<T, D, Rows>, plan.items, Layout<D, Rows>::kBytes, params.launch.stream, arguments);
@@ -172,6 +170,13 @@ void forward(const ForwardParams& params, const Scratch& scratch) {
       if (!params.bias.data && prefers_wide_tiles(params.problem)) return run<T, D, 4>(params, scratch);
     }
     run<T, D, 2>(params, scratch);
+  });
+}
+
+int forward_shared_bytes(int dim, bool wide) {
+  return with_dim(dim, [&](auto padded) {
+    constexpr int D = decltype(padded)::value;
+    return wide ? Layout<D, 4>::kBytes : Layout<D, 2>::kBytes;
   });
 }
 

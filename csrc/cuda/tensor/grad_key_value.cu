@@ -9,16 +9,17 @@ using Terms = QueryTerms<float>;
 
 struct Arguments {
   Plan plan;
-  Operand query, key, value, grad_output, grad_key, grad_value;
+  Operand key, value, queries_and_grad_outputs[2], grad_key, grad_value;
   const Terms* query_terms;
   uint32_t group_size, terms_step[3];
 };
 
-// Shared memory: the keys, the values, then two stages of queries, output gradients and query terms.
+// Shared memory: the keys, the values, two stages of queries, output gradients and query terms, windows.
 template <int D>
 struct Layout {
   static constexpr uint32_t kTile = tile_bytes<D>(kPartners), kStage = 2 * kTile + kPartners * sizeof(Terms);
-  static constexpr uint32_t kStages = 2 * kTile, kBytes = kStages + 2 * kStage;
+  static constexpr uint32_t kStages = 2 * kTile, kWindows = kStages + 2 * kStage;
+  static constexpr uint32_t kBytes = kWindows + Windows<2>::kBytes;
   static constexpr int kBlocksPerSm = D <= 64 ? 3 : 2;
   // A tile is taken in two halves where two sets of gradients leave too few registers for a whole one.
   static constexpr int kColumns = D <= 32 ? kLaneColumns : kLaneColumns / 2;
@@ -42,7 +43,7 @@ class TermsCopier {
     if (thread_index() >= kPartners) return;
     copy_async(terms + thread_index() * sizeof(Terms),
                a_.query_terms + (first_row + offset_ + cursor.offset(a_.terms_step)),
-               Bounds(reach, cursor).contain(place_));
+               Bounds(reach, cursor, 0).contain(place_));
   }
 
  private:
@@ -57,23 +58,23 @@ tensor_grad_key_value(NATTEN_ARGUMENTS Arguments a) {
   const Plan& plan = a.plan;
   const Item item(plan, block_index());
   if (item.empty()) return;
-  OwnerCopier<D>(plan, a.key, item, item.owners).start_load(0, item.head, item.owners);
-  OwnerCopier<D>(plan, a.value, item, item.owners).start_load(L::kTile, item.head, item.owners);
+  const OwnerCopier<D> owners(plan, item);
+  owners.start_load(0, a.key);
+  owners.start_load(L::kTile, a.value);
 
   const Box reach = item.reach<Owner::key>(plan);
-  const PartnerCopier<D> queries(plan, a.query, item, reach), grad_outputs(plan, a.grad_output, item, reach);
+  uint32_t next_head = item.head * a.group_size;
+  PartnerCopier<D> partners(plan, a.queries_and_grad_outputs, item, next_head, reach);
   const TermsCopier terms(a, item, reach);
   Cursor cursor;
-  uint32_t next_head = item.head * a.group_size;
   const auto start_stage = [&](uint32_t stage) {
-    queries.start_load(L::kStages + stage, next_head, reach, cursor);
-    grad_outputs.start_load(L::kStages + stage + L::kTile, next_head, reach, cursor);
+    partners.start_load(L::kStages + stage, cursor);
     terms.start_load(L::kStages + stage + 2 * L::kTile, item.first_row(plan, next_head), reach, cursor);
   };
   start_stage(0);
 
-  const auto windows = Windows<2>::of<Owner::key>(plan, item, reach);
-  const BiasEntries first_entries(plan, item, reach);
+  const auto windows = Windows<2>::store<Owner::key>(L::kWindows, plan, item, reach);
+  const auto first_entries = BiasEntries<Owner::key>::of(plan, item, reach);
   Accumulator<2, D / 4> grad_key, grad_value;
   wait_for_copies();
   barrier();
@@ -81,9 +82,13 @@ tensor_grad_key_value(NATTEN_ARGUMENTS Arguments a) {
 
   for (uint32_t stage = 0;; stage ^= L::kStage) {
     const Coverage<2> coverage = windows.cover(plan, cursor, plan.bias.data);
-    const BiasEntries entries = first_entries.at(plan, cursor);
+    const auto entries = first_entries.at(plan, cursor);
     const uint32_t head = next_head;
-    const bool more = cursor.advance(plan, reach) || ++next_head < (item.head + 1) * a.group_size;
+    if (!cursor.advance(plan, reach)) {
+      partners.next_head();
+      ++next_head;
+    }
+    const bool more = next_head < (item.head + 1) * a.group_size;
     if (more) start_stage(stage ^ L::kStage);
     NATTEN_UNROLL
     for (int first = 0; coverage.any && first < kLaneColumns; first += L::kColumns) {
@@ -119,8 +124,8 @@ tensor_grad_key_value(NATTEN_ARGUMENTS Arguments a) {
   grad_value.template store<T>(L::kTile);
   KeptRow<2>(plan, item).mark(plan, item, grad_key.non_finite_rows() | grad_value.non_finite_rows());
   barrier();
-  OwnerCopier<D>(plan, a.grad_key, item, item.owners).store(0, item.head, item.owners);
-  OwnerCopier<D>(plan, a.grad_value, item, item.owners).store(L::kTile, item.head, item.owners);
+  owners.store(0, a.grad_key);
+  owners.store(L::kTile, a.grad_value);
 }
 
 }  // namespace
@@ -130,10 +135,10 @@ void grad_key_value(const BackwardParams& params, const Scratch& scratch) {
   const Problem& problem = forward.problem;
   const Plan plan = make_plan(forward, {Owner::key, kPartnerBits, problem.kv_heads, 1, false}, scratch.redo);
   Arguments arguments{plan,
-                      partner_operand(plan, problem, forward.query, problem.dim),
                       owner_operand(plan, problem, forward.key, problem.dim),
                       owner_operand(plan, problem, forward.value, problem.value_dim),
-                      partner_operand(plan, problem, params.grad_output, problem.value_dim),
+                      {partner_operand(plan, problem, forward.query, problem.dim),
+                       partner_operand(plan, problem, params.grad_output, problem.value_dim)},
                       owner_operand(plan, problem, params.grad_key, problem.dim),
                       owner_operand(plan, problem, params.grad_value, problem.value_dim),
                       static_cast<const Terms*>(scratch.query_terms),
@@ -145,6 +150,10 @@ void grad_key_value(const BackwardParams& params, const Scratch& scratch) {
     launch(tensor_grad_key_value<decltype(element), D>, plan.items, Layout<D>::kBytes, forward.launch.stream,
            arguments);
   });
+}
+
+int grad_key_value_shared_bytes(int dim) {
+  return with_dim(dim, [](auto padded) { return Layout<decltype(padded)::value>::kBytes; });
 }
 
 }  // namespace natten::cuda::tensor

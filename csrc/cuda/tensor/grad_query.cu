@@ -7,7 +7,7 @@ namespace {
 
 struct Arguments {
   Plan plan;
-  Operand query, key, value, output, grad_output, grad_query;
+  Operand query, keys_and_values[2], output, grad_output, grad_query;
   View logsumexp, grad_logsumexp;
   QueryTerms<float>* query_terms;
   BiasTables bias_tables;
@@ -15,11 +15,12 @@ struct Arguments {
   bool tables_in_shared;
 };
 
-// Shared memory: the queries, the output's gradient, two stages of keys and values, then bias tables.
+// Shared memory: the queries, the output's gradient, two stages of keys and values, windows, bias tables.
 template <int D>
 struct Layout {
   static constexpr uint32_t kTile = tile_bytes<D>(kPartners), kStage = 2 * kTile;
-  static constexpr uint32_t kStages = 2 * kTile, kTables = kStages + 2 * kStage;
+  static constexpr uint32_t kStages = 2 * kTile, kWindows = kStages + 2 * kStage;
+  static constexpr uint32_t kTables = kWindows + Windows<2>::kBytes;
   // The output is needed only before the second stage is.
   static constexpr uint32_t kOutput = kStages + kStage;
   static constexpr int kBlocksPerSm = D <= 64 ? 3 : 2;
@@ -45,20 +46,15 @@ template <typename T, int D>
 NATTEN_DEVICE void process(const Arguments& a, const Item& item, float* table) {
   using L = Layout<D>;
   const Plan& plan = a.plan;
-  OwnerCopier<D>(plan, a.query, item, item.owners).start_load(0, item.head, item.owners);
-  OwnerCopier<D>(plan, a.grad_output, item, item.owners).start_load(L::kTile, item.head, item.owners);
-  OwnerCopier<D>(plan, a.output, item, item.owners).start_load(L::kOutput, item.head, item.owners);
+  const OwnerCopier<D> owners(plan, item);
+  owners.start_load(0, a.query);
+  owners.start_load(L::kTile, a.grad_output);
+  owners.start_load(L::kOutput, a.output);
 
   const Box reach = item.reach<Owner::query>(plan);
-  uint32_t kv_head = item.head;
-  a.group_size.take_remainder(kv_head);
-  const PartnerCopier<D> keys(plan, a.key, item, reach), values(plan, a.value, item, reach);
+  const PartnerCopier<D> partners(plan, a.keys_and_values, item, a.group_size.quotient(item.head), reach);
   Cursor cursor;
-  const auto start_stage = [&](uint32_t stage) {
-    keys.start_load(L::kStages + stage, kv_head, reach, cursor);
-    values.start_load(L::kStages + stage + L::kTile, kv_head, reach, cursor);
-  };
-  start_stage(0);
+  partners.start_load(L::kStages, cursor);
 
   const KeptRow<2> kept(plan, item);
   float kept_log2_sum = 0, kept_grad_logsumexp = 0;
@@ -66,8 +62,8 @@ NATTEN_DEVICE void process(const Arguments& a, const Item& item, float* table) {
     kept_log2_sum = load_global(kept.address(plan, item, a.logsumexp)) * kLog2E;
     if (a.grad_logsumexp.data) kept_grad_logsumexp = load_global(kept.address(plan, item, a.grad_logsumexp));
   }
-  const auto windows = Windows<2>::of<Owner::query>(plan, item, reach);
-  const BiasEntries first_entries(plan, item, reach);
+  const auto windows = Windows<2>::store<Owner::query>(L::kWindows, plan, item, reach);
+  const auto first_entries = BiasEntries<Owner::query>::of(plan, item, reach);
   wait_for_copies();
   barrier();
 
@@ -85,9 +81,9 @@ NATTEN_DEVICE void process(const Arguments& a, const Item& item, float* table) {
   Accumulator<2, D / 4> grad_query;
   for (uint32_t stage = 0;; stage ^= L::kStage) {
     const Coverage<2> coverage = windows.cover(plan, cursor, plan.bias.data);
-    const BiasEntries entries = first_entries.at(plan, cursor);
+    const auto entries = first_entries.at(plan, cursor);
     const bool more = cursor.advance(plan, reach);
-    if (more) start_stage(stage ^ L::kStage);
+    if (more) partners.start_load(L::kStages + (stage ^ L::kStage), cursor);
     if (coverage.any) {
       auto scores = dot_products<T, kLaneColumns>(queries, L::kStages + stage);
       apply_bias_and_mask(scores, plan, coverage, entries, item.head);
@@ -100,10 +96,11 @@ NATTEN_DEVICE void process(const Arguments& a, const Item& item, float* table) {
       }
       add_weighted_rows<T>(grad_query, grads, L::kStages + stage);
       if (a.bias_tables.data) {
+        const uint32_t inside[2] = {coverage.columns(0), coverage.columns(1)};
         NATTEN_UNROLL
         for (int i = 0; i < 2 * kLaneColumns; ++i) {
           const int row = i % 2, column = i / 2;
-          warp_add(table + entries.entry(plan, row, column), grads(row, column), coverage.has(row, column));
+          warp_add(entries.address(plan, table, row, column), grads(row, column), inside[row] >> column & 1);
         }
       }
     }
@@ -118,7 +115,7 @@ NATTEN_DEVICE void process(const Arguments& a, const Item& item, float* table) {
   kept.mark(plan, item, grad_query.non_finite_rows());
   barrier();
   // Each thread reads the chunks that it will itself refill for the next item, so no barrier follows.
-  OwnerCopier<D>(plan, a.grad_query, item, item.owners).store(0, item.head, item.owners);
+  owners.store(0, a.grad_query);
 }
 
 // With bias tables, a block takes many items, all of one head. Otherwise it takes one.
@@ -165,8 +162,8 @@ void grad_query(const BackwardParams& params, const Scratch& scratch) {
     const bool in_shared = fills_tables && table_bytes <= L::kMaxTableBytes;
     const Arguments arguments{plan,
                               owner_operand(plan, problem, forward.query, problem.dim),
-                              partner_operand(plan, problem, forward.key, problem.dim),
-                              partner_operand(plan, problem, forward.value, problem.value_dim),
+                              {partner_operand(plan, problem, forward.key, problem.dim),
+                               partner_operand(plan, problem, forward.value, problem.value_dim)},
                               owner_operand(plan, problem, forward.output, problem.value_dim),
                               owner_operand(plan, problem, params.grad_output, problem.value_dim),
                               owner_operand(plan, problem, params.grad_query, problem.dim),
@@ -180,6 +177,10 @@ void grad_query(const BackwardParams& params, const Scratch& scratch) {
            fills_tables ? problem.heads * tables.per_head / kWarps : plan.items,
            L::kTables + (in_shared ? static_cast<int>(table_bytes) : 0), forward.launch.stream, arguments);
   });
+}
+
+int grad_query_shared_bytes(int dim) {
+  return with_dim(dim, [](auto padded) { return Layout<decltype(padded)::value>::kTables; });
 }
 
 }  // namespace natten::cuda::tensor

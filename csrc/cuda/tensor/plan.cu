@@ -26,7 +26,8 @@ bool is_row_major(const Problem& problem, const View& bias) {
     if (problem.axes[a].kernel > 1 && bias.space[a] != step) return false;
     step *= 2 * problem.axes[a].kernel - 1;
   }
-  return step <= INT32_MAX;
+  return problem.heads * bias.head <= INT32_MAX &&
+         step <= INT32_MAX / (4 * kPartners);  // with room for the offsets of masked pairs
 }
 
 // The token that thread 0 copies in each pass. Another thread's is that plus its own first token.
@@ -56,15 +57,16 @@ Operand operand(const Problem& problem, const TileShape& shape, bool of_partners
     result.token_step[a] = static_cast<uint32_t>(view.space[a] / kChunkElements);
     result.step[a] = result.token_step[a] * static_cast<uint32_t>(problem.axes[a].dilation);
   }
-  for_each_pass(problem, of_partners,
-                [&](int pass, int token) { result.pass_offset[pass] = shape.offset(token, result.step); });
+  for_each_pass(problem, of_partners, [&](int pass, int token) {
+    result.pass_bytes[pass] = shape.offset(token, result.step) * uint64_t{sizeof(Chunk)};
+  });
   return result;
 }
 
-Bias bias(const ForwardParams& params, const TileShape& partners, Owner side) {
+Bias bias(const ForwardParams& params, const Plan& plan, Owner side) {
   Bias result{};
   result.data = static_cast<const float*>(params.bias.data);
-  result.head = params.bias.head;
+  result.head = static_cast<uint32_t>(params.bias.head);
   result.inverse_scale = static_cast<float>(1 / params.scale);
   uint32_t step = 1;
   for (int a = 2; a >= 0; --a) {
@@ -73,9 +75,10 @@ Bias bias(const ForwardParams& params, const TileShape& partners, Owner side) {
     result.step[a] = side == Owner::query ? step : 0 - step;
     step *= 2 * kernel - 1;
   }
-  for (int column = 0; column < kLaneColumns; ++column) {
-    result.column_offset[column] = partners.offset(column, result.step);
+  for (int column = 0; column < kLaneColumns; column += kBiasRun) {
+    result.run_offset[column / kBiasRun] = static_cast<int>(plan.partners.offset(column, result.step));
   }
+  result.second_row = 0 - plan.owners.offset(8, result.step);
   return result;
 }
 
@@ -115,13 +118,15 @@ BiasTables bias_tables(const Problem& problem) {
 
 bool prefers_wide_tiles(const Problem& problem) {
   const TilingSearch search(problem, Owner::query);
-  return search.best(kPartnerBits + 1, false).cost < search.best(kPartnerBits, false).cost;
+  return search.best(kPartnerBits + 1, BiasUse::none).cost < search.best(kPartnerBits, BiasUse::none).cost;
 }
 
 Plan make_plan(const ForwardParams& params, const PlanRequest& request, uint8_t* redo) {
   const Problem& problem = params.problem;
-  const Tiling tiling =
-      TilingSearch(problem, request.side).best(request.owner_bits, request.fills_bias_tables);
+  const BiasUse bias_use = request.fills_bias_tables ? BiasUse::differentiated
+                           : params.bias.data        ? BiasUse::added
+                                                     : BiasUse::none;
+  const Tiling tiling = TilingSearch(problem, request.side).best(request.owner_bits, bias_use);
   Plan plan{};
   plan.owners = tile_shape(problem, tiling.owners, false);
   plan.partners = tile_shape(problem, tiling.partners, true);
@@ -132,7 +137,7 @@ Plan make_plan(const ForwardParams& params, const PlanRequest& request, uint8_t*
   int64_t items = problem.batch * request.heads;
   for (int a = 2; a >= 0; --a) {
     const DilatedAxis axis = plan.axes[a] = dilated(problem.axes[a]);
-    plan.tiles[a] = divisor(ceil_div(axis.line(0).length, plan.owners.extent[a]));
+    plan.tiles[a] = divisor(ceil_div(axis.length(0), plan.owners.extent[a]));
     plan.groups[a] = divisor(axis.dilation);
     items *= int64_t{plan.tiles[a].value} * axis.dilation;
     plan.token_step[a] = plan.tokens;
@@ -145,7 +150,7 @@ Plan make_plan(const ForwardParams& params, const PlanRequest& request, uint8_t*
   plan.items = static_cast<uint32_t>(items);
   plan.scale = static_cast<float>(params.scale);
   plan.log2_scale = plan.scale * kLog2E;
-  plan.bias = bias(params, plan.partners, request.side);
+  plan.bias = bias(params, plan, request.side);
   plan.redo = redo;
   return plan;
 }

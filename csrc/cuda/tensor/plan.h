@@ -14,28 +14,10 @@ using Chunk = Pack<uint32_t, 4>;
 constexpr int kPartnerBits = 6, kPartners = 1 << kPartnerBits;
 // A lane holds this many columns of each of its rows of scores.
 constexpr int kLaneColumns = kPartners / 4;
+// With a bias, a tile of partners is a multiple of this long, so a run of columns shares one address.
+constexpr int kBiasRunBits = 2, kBiasRun = 1 << kBiasRunBits;
 // A copy of a tile takes at most this many passes of one chunk per thread.
 constexpr int kMaxPasses = 16;
-constexpr float kLog2E = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
-
-// Exact for dividends below 2^31.
-struct Divisor {
-  uint32_t value, multiplier, shift;
-
-  // Leaves the quotient in `number`.
-  NATTEN_INLINE uint32_t take_remainder(uint32_t& number) const {
-    const uint32_t quotient = static_cast<uint32_t>(uint64_t{number} * multiplier >> shift);
-    const uint32_t remainder = number - quotient * value;
-    number = quotient;
-    return remainder;
-  }
-};
-
-inline Divisor divisor(int64_t value) {
-  uint32_t shift = 31;
-  while (int64_t{1} << (shift - 31) < value) ++shift;
-  return {static_cast<uint32_t>(value), static_cast<uint32_t>(ceil_div(int64_t{1} << shift, value)), shift};
-}
 
 // A box whose extents are powers of two. Its tokens are numbered row-major.
 struct TileShape {
@@ -66,14 +48,15 @@ struct Operand {
   int64_t batch, head;
   uint32_t token_step[3], step[3];  // to the next token, and to the next one of the dilation group
   uint32_t chunks;
-  uint32_t pass_offset[kMaxPasses];
+  uint64_t pass_bytes[kMaxPasses];
 };
 
 // The bias entry of a pair is `centre` plus `step` times (partner - owner), modulo 2^32.
 struct Bias {
   const float* data;
-  uint32_t centre, step[3], column_offset[kLaneColumns];
-  int64_t head;
+  uint32_t centre, step[3], second_row;
+  int run_offset[kLaneColumns / kBiasRun];
+  uint32_t head;
   float inverse_scale;
 };
 
@@ -110,17 +93,22 @@ Plan make_plan(const ForwardParams& params, const PlanRequest& request, uint8_t*
 Operand owner_operand(const Plan& plan, const Problem& problem, const View& view, int64_t dim);
 Operand partner_operand(const Plan& plan, const Problem& problem, const View& view, int64_t dim);
 
-// Calls `function` with a value of the element type and the padded dim as an integral constant.
+// Calls `function` with the padded dim as an integral constant.
+template <typename Function>
+auto with_dim(int dim, Function function) {
+  switch (dim) {
+    case 32: return function(std::integral_constant<int, 32>{});
+    case 64: return function(std::integral_constant<int, 64>{});
+    default: return function(std::integral_constant<int, 128>{});
+  }
+}
+
+// Calls `function` with a value of the element type, and the padded dim.
 template <typename Function>
 void with_kernel_variant(const Problem& problem, Function function) {
-  const auto with_dim = [&](auto element) {
-    switch (padded_dim(problem)) {
-      case 32: return function(element, std::integral_constant<int, 32>{});
-      case 64: return function(element, std::integral_constant<int, 64>{});
-      default: return function(element, std::integral_constant<int, 128>{});
-    }
-  };
-  problem.dtype == DType::float16 ? with_dim(Half{}) : with_dim(BFloat16{});
+  with_dim(padded_dim(problem), [&](auto dim) {
+    problem.dtype == DType::float16 ? function(Half{}, dim) : function(BFloat16{}, dim);
+  });
 }
 
 }  // namespace natten::cuda::tensor

@@ -85,7 +85,8 @@ struct Blocks {
 template <int D, int Rows, bool InRegisters>
 class OwnRows {
  public:
-  NATTEN_DEVICE explicit OwnRows(uint32_t tile) : rows_(tile + warp() * 8 * Rows * D * 2) {
+  // All lanes agree on the warp; the reduction moves its offset to a uniform register.
+  NATTEN_DEVICE explicit OwnRows(uint32_t tile) : rows_(tile + warp_max(warp()) * 8 * Rows * D * 2) {
     if constexpr (InRegisters) {
       NATTEN_UNROLL
       for (int i = 0; i < kHeld; ++i)
@@ -157,26 +158,28 @@ NATTEN_DEVICE void apply_mask(Accumulator<Rows, Columns>& scores, const Coverage
                               int first_column = 0) {
   NATTEN_UNROLL
   for (int row = 0; row < Rows; ++row) {
+    const uint32_t inside = coverage.columns(row) >> first_column;
     NATTEN_UNROLL
     for (int column = 0; column < Columns; ++column) {
-      if (!coverage.has(row, first_column + column)) scores(row, column) = -INFINITY;
+      if (!(inside >> column & 1)) scores(row, column) = -INFINITY;
     }
   }
 }
 
 // Adds the bias, in units of the unscaled scores, if there is one, and masks if the tile needs it.
-template <int Columns>
+template <int Columns, Owner Side>
 NATTEN_DEVICE void apply_bias_and_mask(Accumulator<2, Columns>& scores, const Plan& plan,
-                                       const Coverage<2>& coverage, const BiasEntries& entries, uint32_t head,
-                                       int first_column = 0) {
+                                       const Coverage<2>& coverage, const BiasEntries<Side>& entries,
+                                       uint32_t head, int first_column = 0) {
   if (plan.bias.data) {
-    const float* bias = plan.bias.data + head * plan.bias.head;
+    const float* bias = displace(plan.bias.data, head * plan.bias.head);
     NATTEN_UNROLL
     for (int row = 0; row < 2; ++row) {
+      const uint32_t inside = coverage.columns(row) >> first_column;
       NATTEN_UNROLL
       for (int column = 0; column < Columns; ++column) {
-        const float* entry = bias + entries.entry(plan, row, first_column + column);
-        const float term = coverage.has(row, first_column + column) ? load_global(entry) : -INFINITY;
+        const float* entry = entries.address(plan, bias, row, first_column + column);
+        const float term = inside >> column & 1 ? load_global(entry) : -INFINITY;
         scores(row, column) += term * plan.bias.inverse_scale;
       }
     }

@@ -16,6 +16,11 @@ void forward(const ForwardParams& params, const Scratch& scratch);
 void grad_query(const BackwardParams& params, const Scratch& scratch);
 void grad_key_value(const BackwardParams& params, const Scratch& scratch);
 
+// The dynamic shared memory of a block, less any bias tables. The compiled code does not record it.
+int forward_shared_bytes(int dim, bool wide);
+int grad_query_shared_bytes(int dim);
+int grad_key_value_shared_bytes(int dim);
+
 // The tables that `grad_query` fills, less their `data`.
 BiasTables bias_tables(const Problem& problem);
 

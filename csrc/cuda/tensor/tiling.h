@@ -12,6 +12,8 @@ namespace natten::cuda::tensor {
 // The logarithms of a tile's extents.
 using TileBits = std::array<int, 3>;
 
+enum class BiasUse { none, added, differentiated };
+
 struct Tiling {
   TileBits owners, partners;
   float cost;
@@ -21,21 +23,22 @@ class TilingSearch {
  public:
   TilingSearch(const Problem& problem, Owner side) {
     for (int a = 0; a < 3; ++a) {
-      const Line<int> line = dilated(problem.axes[a]).line(0);
-      length_[a] = line.length;
+      const DilatedAxis axis = dilated(problem.axes[a]);
+      length_[a] = axis.length(0);
       for (int bits = 0; bits <= kMaxBits; ++bits) {
-        const int first = (line.length - 1) / 2 >> bits << bits;
-        const int last = std::min(first + (1 << bits), line.length) - 1;
-        reach_[a][bits] = partners(side, line, last).end - partners(side, line, first).begin;
+        const int first = (length_[a] - 1) / 2 >> bits << bits;
+        const int last = std::min(first + (1 << bits), length_[a]) - 1;
+        reach_[a][bits] = axis.partners(side, 0, last).end - axis.partners(side, 0, first).begin;
       }
     }
   }
 
-  Tiling best(int owner_bits, bool fills_bias_tables) const {
+  Tiling best(int owner_bits, BiasUse bias) const {
     Tiling best{{}, {}, std::numeric_limits<float>::infinity()};
     for_each_shape(owner_bits, [&](const TileBits& owners) {
       for_each_shape(kPartnerBits, [&](const TileBits& partners) {
-        if (fills_bias_tables && lanes_share_bias_entries(owners, partners)) return;
+        if (bias != BiasUse::none && partners[2] < kBiasRunBits) return;
+        if (bias == BiasUse::differentiated && lanes_share_bias_entries(owners, partners)) return;
         const float estimate = cost(owner_bits, owners, partners);
         if (estimate < best.cost) best = {owners, partners, estimate};
       });

@@ -9,7 +9,10 @@ namespace natten::cuda::tensor {
 
 NATTEN_DEVICE int lane() { return thread_index() & 31; }
 NATTEN_DEVICE int warp() { return thread_index() >> 5; }
-NATTEN_DEVICE int clamp(int x, int high) { return x < 0 ? 0 : x > high ? high : x; }
+NATTEN_DEVICE int clamp(int x, int high) {
+  const int capped = x < high ? x : high;
+  return capped > 0 ? capped : 0;
+}
 
 // Positions within the dilation group.
 struct Box {
@@ -30,7 +33,7 @@ struct Item {
     NATTEN_UNROLL
     for (int a = 2; a >= 0; --a) {
       group[a] = plan.groups[a].take_remainder(index);
-      owners.size[a] = plan.axes[a].line(group[a]).length - owners.begin[a];
+      owners.size[a] = plan.axes[a].length(group[a]) - owners.begin[a];
     }
     head = plan.outer_heads.take_remainder(index) * plan.inner_heads.value + inner_head;
     batch = index;
@@ -47,10 +50,9 @@ struct Item {
     Box box;
     NATTEN_UNROLL
     for (int a = 0; a < 3; ++a) {
-      const Line<int> line = plan.axes[a].line(group[a]);
       const int last = owners.begin[a] + clamp(owners.size[a], plan.owners.extent[a]) - 1;
-      box.begin[a] = partners(Side, line, owners.begin[a]).begin;
-      box.size[a] = partners(Side, line, last).end - box.begin[a];
+      box.begin[a] = plan.axes[a].partners(Side, group[a], owners.begin[a]).begin;
+      box.size[a] = plan.axes[a].partners(Side, group[a], last).end - box.begin[a];
     }
     return box;
   }
@@ -88,27 +90,31 @@ struct KeptRow {
   int position[3];
 
   static NATTEN_DEVICE int number() { return lane() & (Rows - 1); }
+  static NATTEN_DEVICE int in_tile() { return 8 * (warp() * Rows + number()) + (lane() >> 2); }
+  static NATTEN_DEVICE bool is_first_keeper() { return (lane() & 3) < Rows; }
   static NATTEN_DEVICE int keeper(int row) { return (lane() & ~3) | row; }
 
   template <typename T>
   static NATTEN_DEVICE T pick(const T (&per_row)[Rows]) {
     T picked = per_row[0];
     NATTEN_UNROLL
-    for (int row = 1; row < Rows; ++row) picked = number() == row ? per_row[row] : picked;
+    for (int row = 1; row < Rows; ++row) {
+      const T candidate = per_row[row];  // read first, or the choice becomes an index into local memory
+      picked = number() == row ? candidate : picked;
+    }
     return picked;
   }
 
   NATTEN_DEVICE KeptRow(const Plan& plan, const Item& item) {
-    const int token = 8 * (warp() * Rows + number()) + (lane() >> 2);
     NATTEN_UNROLL
     for (int a = 0; a < 3; ++a) {
-      const int coordinate = plan.owners.coordinate(token, a);
+      const int coordinate = plan.owners.coordinate(in_tile(), a);
       exists &= coordinate < item.owners.size[a];
       position[a] = item.owners.begin[a] + coordinate;
     }
   }
 
-  NATTEN_DEVICE bool writes() const { return exists && (lane() & 3) < Rows; }
+  NATTEN_DEVICE bool writes() const { return exists && is_first_keeper(); }
 
   NATTEN_DEVICE int token(const Plan& plan, const Item& item, int a) const {
     return item.group[a] + position[a] * plan.axes[a].dilation;
@@ -140,83 +146,91 @@ struct KeptRow {
 template <int Rows>
 struct Coverage {
   bool any, masked;
-  uint32_t columns[Rows];  // if masked: bit i is set if this lane's column i is in the row's window
+  uint64_t kept_mask;  // if masked: a bit for each partner in the window of the row that this lane keeps
 
-  NATTEN_DEVICE bool has(int row, int column) const { return columns[row] >> column & 1; }
+  // Warp-wide. Bit i is set if this lane's column i is in the row's window.
+  NATTEN_DEVICE uint32_t columns(int row) const {
+    return static_cast<uint32_t>(shuffle(kept_mask, KeptRow<Rows>::keeper(row)) >>
+                                 kLaneColumns * (lane() & 3));
+  }
 };
 
+// The owners' windows, from the corner of the reach. They wait in shared memory, where there is room.
 template <int Rows>
 class Windows {
  public:
+  static constexpr uint32_t kAxisBytes = 8 * Rows * kWarps * sizeof(Range), kBytes = 3 * kAxisBytes;
+
+  // They can be used after the next barrier.
   template <Owner Side>
-  static NATTEN_DEVICE Windows of(const Plan& plan, const Item& item, const Box& reach) {
+  static NATTEN_DEVICE Windows store(uint32_t shared, const Plan& plan, const Item& item, const Box& reach) {
     const KeptRow<Rows> row(plan, item);
-    Windows windows;
+    const Windows windows(shared + row.in_tile() * sizeof(Range));
     NATTEN_UNROLL
     for (int a = 0; a < 3; ++a) {
-      const Range range = partners(Side, plan.axes[a].line(item.group[a]), row.position[a]);
-      windows.kept_[a] = {range.begin - reach.begin[a], range.end - reach.begin[a]};
+      const Range range = plan.axes[a].partners(Side, item.group[a], row.position[a]);
+      const Range relative{range.begin - reach.begin[a], range.end - reach.begin[a]};
+      if (row.is_first_keeper())
+        store_shared(windows.kept_ + a * kAxisBytes, a > 0 || row.exists ? relative : Range{0, 0});
     }
-    if (!row.exists) windows.kept_[0] = {0, 0};
     return windows;
   }
 
   NATTEN_DEVICE Coverage<Rows> cover(const Plan& plan, const Cursor& cursor, bool always_mask) const {
-    Range inside[3];
-    bool meets = true, whole = true;
+    Range kept[3], inside[3];
+    int count = 1;
     NATTEN_UNROLL
     for (int a = 0; a < 3; ++a) {
-      inside[a] = {kept_[a].begin - cursor.at[a], kept_[a].end - cursor.at[a]};
-      meets &= inside[a].end > 0 && inside[a].begin < plan.partners.extent[a];
-      whole &= inside[a].begin <= 0 && inside[a].end >= plan.partners.extent[a];
+      kept[a] = load_shared<Range>(kept_ + a * kAxisBytes);
+      const int extent = plan.partners.extent[a];
+      inside[a] = {clamp(kept[a].begin - cursor.at[a], extent), clamp(kept[a].end - cursor.at[a], extent)};
+      count *= inside[a].end - inside[a].begin;
     }
     // Rows past the end of the map are never stored, so they need no mask.
-    Coverage<Rows> coverage{warp_any(meets), warp_any(!whole && kept_[0].end > 0) || always_mask, {}};
+    Coverage<Rows> coverage{warp_any(count > 0),
+                            warp_any(count < kPartners && kept[0].end > 0) || always_mask, ~uint64_t{0}};
     if (!coverage.any || !coverage.masked) return coverage;
-    uint64_t mask = ~uint64_t{0};
     NATTEN_UNROLL
     for (int a = 0; a < 3; ++a) {
       // The difference of two shifted copies is a run of ones in every period.
       const auto edge = [&](int coordinate) {
-        return shift_left(plan.period_starts[a], clamp(coordinate, plan.partners.extent[a])
-                                                     << plan.partners.shift[a]);
+        return shift_left(plan.period_starts[a], coordinate << plan.partners.shift[a]);
       };
-      mask &= edge(inside[a].end) - edge(inside[a].begin);
-    }
-    NATTEN_UNROLL
-    for (int row = 0; row < Rows; ++row) {
-      coverage.columns[row] =
-          static_cast<uint32_t>(shuffle(mask, KeptRow<Rows>::keeper(row)) >> 16 * (lane() & 3));
+      coverage.kept_mask &= edge(inside[a].end) - edge(inside[a].begin);
     }
     return coverage;
   }
 
  private:
-  Range kept_[3];  // from the corner of the reach
+  NATTEN_DEVICE explicit Windows(uint32_t kept) : kept_(kept) {}
+
+  uint32_t kept_;
 };
 
-// The bias entry of column 0 of each of the lane's two rows.
+// The bias entry of the lane's first pair of a tile. It may lie outside the table, where pairs are masked.
+template <Owner Side>
 struct BiasEntries {
-  uint32_t first[2];
+  uint32_t first;
 
-  NATTEN_DEVICE BiasEntries(const Plan& plan, const Item& item, const Box& reach) {
+  static NATTEN_DEVICE BiasEntries of(const Plan& plan, const Item& item, const Box& reach) {
     const Bias& bias = plan.bias;
-    uint32_t corner = bias.centre + plan.partners.offset(kLaneColumns * (lane() & 3), bias.step);
+    if (!bias.data) return {0};
+    uint32_t first = bias.centre + plan.partners.offset(kLaneColumns * (lane() & 3), bias.step) -
+                     plan.owners.offset(16 * warp() + (lane() >> 2), bias.step);
     NATTEN_UNROLL
-    for (int a = 0; a < 3; ++a) corner += (reach.begin[a] - item.owners.begin[a]) * bias.step[a];
-    first[0] = corner - plan.owners.offset(16 * warp() + (lane() >> 2), bias.step);
-    first[1] = first[0] - plan.owners.offset(8, bias.step);
+    for (int a = 0; a < 3; ++a) first += (reach.begin[a] - item.owners.begin[a]) * bias.step[a];
+    return {first};
   }
 
   NATTEN_DEVICE BiasEntries at(const Plan& plan, const Cursor& cursor) const {
-    BiasEntries moved = *this;
-    moved.first[0] += cursor.offset(plan.bias.step);
-    moved.first[1] += cursor.offset(plan.bias.step);
-    return moved;
+    return {first + cursor.offset(plan.bias.step)};
   }
 
-  NATTEN_DEVICE uint32_t entry(const Plan& plan, int row, int column) const {
-    return first[row] + plan.bias.column_offset[column];
+  template <typename Float>
+  NATTEN_DEVICE Float* address(const Plan& plan, Float* table, int row, int column) const {
+    const int run =
+        static_cast<int>(first + row * plan.bias.second_row) + plan.bias.run_offset[column / kBiasRun];
+    return displace(table, run) + (Side == Owner::query ? column % kBiasRun : -(column % kBiasRun));
   }
 };
 

@@ -24,6 +24,7 @@ using emulator::Site;
 
 inline uint32_t thread_index() { return emulator::current_thread; }
 inline uint32_t block_index() { return emulator::current_block; }
+inline uint32_t reread_block_index() { return block_index(); }
 inline uint32_t block_count() { return emulator::grid_blocks; }
 
 inline void barrier(Site site = Site::here()) { emulator::barrier(site); }
@@ -135,6 +136,14 @@ inline float widen(Half x) { return emulator::from_f16(x.bits); }
 inline float widen(BFloat16 x) { return emulator::from_bf16(x.bits); }
 
 inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+
+inline float fast_log2(float x) { return log2f(x); }
+inline float fast_reciprocal(float x) { return 1 / x; }
+
+template <typename T, typename Int>
+T* displace(T* pointer, Int count) {
+  return reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(pointer) + int64_t{count} * sizeof(T));
+}
 
 inline uint64_t shift_left(uint64_t bits, uint32_t count) { return count < 64 ? bits << count : 0; }
 
