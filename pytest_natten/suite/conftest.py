@@ -1,0 +1,67 @@
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+
+import hypothesis
+import pytest
+import torch
+from hypothesis import strategies as st
+
+from pytest_natten import _options
+from pytest_natten.suite._implementation import OURS, Subject, find_function, implementation_name, load
+from pytest_natten.suite._trials import Trial
+
+_DEFAULT_EXAMPLES = 8
+
+
+def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
+    """`torch.ops.natten` is natten's alone; any other implementation is checked through its functions."""
+    ours = implementation_name(config) == OURS
+    return collection_path.name == ("test_functions.py" if ours else "test_ops.py") or None
+
+
+def pytest_collection_modifyitems(config: pytest.Config) -> None:
+    load(config)  # a wrong name is one usage error, and not one error per test
+
+
+@pytest.fixture(scope="session")
+def implementation(pytestconfig: pytest.Config) -> ModuleType:
+    return load(pytestconfig)
+
+
+@pytest.fixture
+def subject(implementation: ModuleType, name: str, op_device: torch.device) -> Subject:
+    """The function called `name`, which the test parametrises."""
+    may_refuse = implementation.__name__ != OURS
+    function = find_function(implementation, name)
+    if function is None:
+        lacking = pytest.skip if may_refuse else pytest.fail
+        raise lacking(f"{implementation.__name__} has no {name}")
+    return Subject(function, name[4:], int(name[2]), torch.device(op_device), may_refuse)
+
+
+@pytest.fixture
+def for_all(pytestconfig: pytest.Config) -> Callable[..., None]:
+    """Run `test` on `first` and on drawn trials, as many and as seeded as the options say."""
+    examples = _options.value(pytestconfig, "examples", int)
+
+    def run(test: Callable[[Trial], None], first: Trial, drawn: st.SearchStrategy[Trial]) -> None:
+        __tracebackhide__ = True
+
+        @hypothesis.seed(_options.value(pytestconfig, "seed", int) or 0)
+        @hypothesis.settings(
+            max_examples=_DEFAULT_EXAMPLES if examples is None else max(examples, 1),
+            database=None,
+            deadline=None,
+            report_multiple_bugs=False,
+            suppress_health_check=list(hypothesis.HealthCheck),
+            phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate, hypothesis.Phase.shrink],
+        )
+        @hypothesis.example(trial=first)
+        @hypothesis.given(trial=drawn)
+        def holds(trial: Trial) -> None:
+            test(trial)
+
+        holds()
+
+    return run
