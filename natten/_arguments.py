@@ -13,6 +13,7 @@ Flags = bool | Sequence[bool]
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 def shown(value: Any) -> Any:
@@ -92,6 +93,18 @@ def require_tensor(name: str, value: object) -> None:
         raise NotImplementedError(f"{name} is a nested tensor: call natten on each of {name}.unbind()")
 
 
+def with_signature_of(model: Callable[..., Any], dropping: str = "") -> Callable[[_F], _F]:
+    """Show the parameters of `model`, less one, to `help` and to callers that inspect them."""
+    signature = inspect.signature(model)
+    parameters = [parameter for name, parameter in signature.parameters.items() if name != dropping]
+
+    def decorate(function: _F) -> _F:
+        function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        return function
+
+    return decorate
+
+
 def for_rank(rank: int, name: str, generic: Callable[Concatenate[int, _P], _R]) -> Callable[_P, _R]:
     """`generic` with its first argument fixed, as the public function `name` (dotted, with its module)."""
 
@@ -103,6 +116,4 @@ def for_rank(rank: int, name: str, generic: Callable[Concatenate[int, _P], _R]) 
     function.__doc__ = generic.__doc__
     # Dynamo counts recompiles per code object, so each function needs its own.
     function.__code__ = function.__code__.replace(co_name=function.__name__)
-    signature = inspect.signature(generic)
-    function.__signature__ = signature.replace(parameters=list(signature.parameters.values())[1:])  # type: ignore[attr-defined]
-    return function
+    return with_signature_of(generic, dropping="rank")(function)

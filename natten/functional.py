@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from natten._arguments import for_rank
+from natten._arguments import for_rank, with_signature_of
 from natten._compat import fused, unfused
 from natten._compat.dense import attention
 from natten._compat.unfused import function_class, na3d_av, na3d_qk
@@ -83,6 +83,7 @@ __all__ = [
 ]
 
 
+@with_signature_of(neighborhood_attention, dropping="rank")
 def neighborhood_attention_generic(query: Tensor, *args: Any, **kwargs: Any) -> Any:
     """`natten.na1d`, `na2d` or `na3d`, whichever fits the number of dimensions of `query`."""
     return neighborhood_attention(rank_of(query), query, *args, **kwargs)

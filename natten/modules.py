@@ -5,7 +5,16 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from natten._arguments import Flags, Sizes, flags_per_axis, is_size, require_tensor, shown, sizes_per_axis
+from natten._arguments import (
+    Flags,
+    Sizes,
+    flags_per_axis,
+    is_size,
+    require_tensor,
+    shown,
+    sizes_per_axis,
+    with_signature_of,
+)
 from natten._compat.constructors import EARLY_ORDER, accepting_dim, module_arguments
 from natten._neighborhood import neighborhood_attention, unfused_window
 from natten._ops import SCORES, WEIGHTED_SUM
@@ -155,6 +164,7 @@ class NeighborhoodAttentionGeneric(nn.Module):
 class _FixedRank(NeighborhoodAttentionGeneric):
     _rank: ClassVar[int]
 
+    @with_signature_of(NeighborhoodAttentionGeneric.__init__, dropping="na_dim")
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """Takes `embed_dim, num_heads, kernel_size`, then the keywords of `NeighborhoodAttentionGeneric`.
 

@@ -23,7 +23,11 @@ class _AxisTiles(NamedTuple):
 def _cut(axis: Axis, extent: int, device: torch.device) -> _AxisTiles:
     longest_group = -(-axis.size // axis.dilation)
     count = -(-longest_group // extent)
-    extent = -(-longest_group // count)
+    if 1 < axis.stride < 2 * extent and extent > 1:  # whole strides have the fewest keys
+        extent = max(extent // axis.stride, 1) * axis.stride
+        count = -(-longest_group // extent)
+    else:
+        extent = -(-longest_group // count)
     travel = (extent - 1 + axis.stride - math.gcd(extent, axis.stride)) // axis.stride * axis.stride
     span = min(axis.kernel + travel, longest_group)
 

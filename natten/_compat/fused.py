@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from natten._arguments import Flags, Sizes, is_flags, sizes_per_axis
+from natten._arguments import Flags, Sizes, is_flags, sizes_per_axis, with_signature_of
 from natten._compat.generation import ambiguity, bind, chosen_generation
 from natten._neighborhood import neighborhood_attention
 
@@ -43,6 +43,7 @@ def _means_dilation(rank: int, args: tuple[Any, ...], kwargs: Mapping[str, Any])
     return generation != "0.21"
 
 
+@with_signature_of(neighborhood_attention)
 def any_generation(
     rank: int, /, query: Tensor, key: Tensor, value: Tensor, kernel_size: Sizes, *args: Any, **kwargs: Any
 ) -> Any:

@@ -58,12 +58,11 @@ class Forward(_FusedOp):
         stride: list[int] | None = None,
     ) -> tuple[Tensor, Tensor]:
         # `describe`, unrolled: this is the path that tiny calls are timed on.
-        device = query.device
         window, scale, output_shape, logsumexp_shape, precise, is_empty = check_forward(
             self.rank,
-            (query.shape, query.dtype, device),
-            (key.shape, key.dtype, key.device),
-            (value.shape, value.dtype, value.device),
+            None if query is None else (query.shape, query.dtype, query.device),
+            None if key is None else (key.shape, key.dtype, key.device),
+            None if value is None else (value.shape, value.dtype, value.device),
             None if bias is None else (bias.shape, bias.dtype, bias.device),
             tuple(kernel_size),
             tuple(dilation),
@@ -74,7 +73,7 @@ class Forward(_FusedOp):
         output, logsumexp = query.new_empty(*output_shape), query.new_empty(*logsumexp_shape, dtype=precise)
         if not is_empty:
             bias = None if bias is None else bias.to(precise)
-            select(device).forward(window, scale, query, key, value, bias, output, logsumexp)
+            select(query.device).forward(window, scale, query, key, value, bias, output, logsumexp)
         return output, logsumexp
 
     def fake(self, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:

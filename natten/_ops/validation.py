@@ -88,8 +88,15 @@ def _check_fit(window: Window, space: Shape, name: str, shape: Shape, layout: st
         )
 
 
+def _present(name: str, tensor: Described | None) -> Described:
+    """The dispatcher lets None through for any tensor."""
+    if tensor is None:
+        raise TypeError(f"{name} must be a tensor, got None")
+    return tensor
+
+
 def _check_leader(name: str, tensor: Described, rank: int, layout: str) -> None:
-    shape, dtype, _ = tensor
+    shape, dtype, _ = _present(name, tensor)
     if len(shape) != rank + 3:
         raise ValueError(f"{name} must have {rank + 3} dimensions, {layout}, got shape {tuple(shape)}")
     if dtype not in DTYPES:
@@ -102,7 +109,7 @@ def _check_match(
     name: str, tensor: Described, wanted: tuple[Sequence[int | str], torch.dtype, torch.device], why: str
 ) -> None:
     """A string in the wanted shape names a size that is free."""
-    (shape, dtype, device), (sizes, wanted_dtype, wanted_device) = tensor, wanted
+    (shape, dtype, device), (sizes, wanted_dtype, wanted_device) = _present(name, tensor), wanted
     if len(shape) != len(sizes) or any(
         size != due for size, due in zip(shape, sizes, strict=True) if not isinstance(due, str)
     ):
@@ -181,9 +188,10 @@ def check_backward(
     why = "it has to match the result of the forward op"
     for name, tensor in (("output", output), ("grad_output", grad_output)):
         _check_match(name, tensor, (problem.output_shape, dtype, device), why)
-    for name, row in (("logsumexp", logsumexp), ("grad_logsumexp", grad_logsumexp)):
-        if row is not None:
-            _check_match(name, row, (problem.logsumexp_shape, problem.accumulation_dtype, device), why)
+    row = problem.logsumexp_shape, problem.accumulation_dtype, device
+    _check_match("logsumexp", logsumexp, row, why)
+    if grad_logsumexp is not None:
+        _check_match("grad_logsumexp", grad_logsumexp, row, why)
     return problem
 
 
@@ -199,8 +207,6 @@ def _check_heads_first(
     if rank not in _SPACE:
         raise ValueError(f"kernel_size must have 1, 2 or 3 entries, got {kernel_size=}")
     layout = f"[batch, heads, {_SPACE[rank]}, {'window' if name == 'attn' else 'dim'}]"
-    if len(dilation) == len(is_causal) == len(tensor[0]) - 3:  # then kernel_size is the odd one out
-        rank = len(dilation)
     window = check_window(rank, kernel_size, stride, dilation, is_causal)
     _check_leader(name, tensor, rank, layout)
     _check_fit(window, tensor[0][2:-1], name, tensor[0], layout)

@@ -62,6 +62,23 @@ def test_one_graph_serves_all_sizes(attend, mode, compile_fullgraph):
             assert_close(with_gradients(compiled, *second), with_gradients(attend, *second))
 
 
+def test_settings_can_be_dynamic_too(compile_fullgraph):
+    def attend(x, kernel_size, scale):
+        return natten.na2d(x, x, x, kernel_size, dilation=x.shape[1] // 4, scale=scale)
+
+    compiled = compile_fullgraph(attend, dynamic=True)
+    for args in ((torch.randn(2, 9, 10, 3, 4), 3, 0.3), (torch.randn(2, 13, 12, 3, 4), 4, 0.0)):
+        assert_close(compiled(*args), attend(*args))
+
+
+def test_a_batch_size_that_depends_on_data(compile_fullgraph):
+    def attend(x, keep):
+        return natten.na1d(*[x[keep]] * 3, 3)
+
+    args = torch.randn(3, 6, 2, 4), torch.tensor([True, False, True])
+    assert_close(compile_fullgraph(attend)(*args), attend(*args))
+
+
 def every_spelling(x, rpb):
     first, extra, flat = x.movedim(3, 1), x[:, 0], x.flatten(1, 2)
     cube = first[:, :, None].expand(-1, -1, 3, -1, -1, -1)

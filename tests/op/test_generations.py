@@ -238,13 +238,11 @@ def test_the_compiled_extension_imports_and_explains_itself():
 
 
 def test_functions_introspect_and_pickle():
-    assert list(inspect.signature(natten.na2d).parameters)[:6] == [
-        "query",
-        "key",
-        "value",
-        "kernel_size",
-        "stride",
-        "dilation",
+    for function in (natten.na2d, F.na2d, F.neighborhood_attention_generic):
+        assert list(inspect.signature(function).parameters)[3:6] == ["kernel_size", "stride", "dilation"]
+    assert list(inspect.signature(natten.NeighborhoodAttention2D).parameters)[:2] == [
+        "embed_dim",
+        "num_heads",
     ]
     for function in (
         natten.na2d,

@@ -52,6 +52,8 @@ BAD_TYPES = [
     ({"is_causal": 1}, "is_causal=1"),
     ({"scale": True}, "scale=True"),
     ({"scale": torch.ones((), requires_grad=True)}, "scale gets no gradient"),
+    ({"query": None}, "query must be a tensor, got None"),
+    ({"value": None}, "value must be a tensor, got None"),
     ({"rpb": 0.5}, "rpb must be a tensor, got float"),
     ({"window": 3}, "unexpected keyword argument 'window'"),
     ({"attention_kwargs": {"tile": 1}}, "unknown key 'tile'"),
