@@ -9,9 +9,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from fixtures.zoo import warm_up
 from fixtures.zoo.aten import TORCH_OPS
-from fixtures.zoo.judges import check_op_alarms, in_child
+from fixtures.zoo.judges import check_op_alarms, in_child, warm_up
 
 
 def main() -> int:
@@ -24,7 +23,7 @@ def main() -> int:
     if not entries:
         parser.error(f"no op matches {options.k!r}")
 
-    warm_up(inductor="compile.inductor" not in options.skip)
+    warm_up(skip=options.skip)
     accused = []
     for entry in entries:
         started = time.perf_counter()

@@ -14,8 +14,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from fixtures.zoo import AWKWARD, FAULTS, Entry, warm_up
-from fixtures.zoo.judges import NO_VERDICT, Alarms, check_op_alarms, in_child, opcheck_alarms
+from fixtures.zoo import AWKWARD, FAULTS, Entry
+from fixtures.zoo.judges import NO_VERDICT, Alarms, check_op_alarms, in_child, opcheck_alarms, warm_up
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def main() -> int:
     if not entries:
         parser.error(f"no case matches {options.k!r}")
 
-    warm_up(inductor="compile.inductor" not in options.skip)
+    warm_up(skip=options.skip)
     scores: dict[str, dict[str, Score]] = {"check_op": {}}
     for entry in entries:
         started = time.perf_counter()
@@ -91,6 +91,7 @@ def main() -> int:
         scores["check_op"][entry.name] = result
         print(describe(entry, result, time.perf_counter() - started, options.v), file=sys.stderr, flush=True)
     if not options.no_opcheck:
+        opcheck_alarms(AWKWARD["gradient_passed_through"])  # warms opcheck up
         scores = {"opcheck": {entry.name: score(opcheck_alarms, entry) for entry in entries}} | scores
     print(table(entries, scores))
     return 0 if all(result.right for result in scores["check_op"].values()) else 1

@@ -1,0 +1,134 @@
+"""`check_op` finds each fault with the check that is meant for it, and accuses no healthy op."""
+
+import functools
+import runpy
+
+import pytest
+
+from fixtures.zoo import AWKWARD, FAULTS, Died, isolated
+from fixtures.zoo.aten import TORCH_OPS
+from fixtures.zoo.judges import check_op_alarms, is_op, warm_up
+from pytest_natten import check_op
+
+# One fault of each kind, and the check that must name it.
+SENTINELS = {
+    "overload_without_fake": "fake.runs",
+    "fake_ignores_keepdim": "fake.shape",
+    "fake_extra_block": "fake.shape",
+    "fake_skips_promotion": "fake.dtype",
+    "fake_forgets_channels_last": "fake.strides",
+    "fake_always_on_cpu": "fake.device",
+    "fake_needs_both_optionals": "fake.runs",
+    "fake_stale_default": "fake.shape",
+    "fake_divmod_of_size": "fake.dynamic",
+    "fake_negative_length": "fake.runs",
+    "fake_takes_len": "fake.dynamic",
+    "fake_assumes_distinct": "fake.shape",
+    "cast_is_no_copy": "schema.mutation",
+    "disabled_blend_returns_view": "schema.aliasing",
+    "one_tensor_returned_twice": "schema.aliasing",
+    "backward_op_returns_one_buffer": "grad.aliasing",
+    "weight_read_as_contiguous": "kernel.layout",
+    "out_rows_assumed_adjacent": "kernel.layout",
+    "zero_stride_means_default": "kernel.layout",
+    "pointer_rounded_to_alignment": "kernel.layout",
+    "same_storage_taken_for_same_tensor": "kernel.layout",
+    "integer_output_skipped": "kernel.uninitialised",
+    "maximum_over_whole_vectors": "kernel.bounds",
+    "half_precision_stored_in_pairs": "kernel.bounds",
+    "null_bias_dereferenced": "eager.runs",
+    "waits_for_a_tile_that_never_starts": "eager.runs",
+    "tail_lost_after_first_tile": "reference.values",
+    "scan_carries_in_half": "kernel.precision",
+    "output_buffer_reused": "state.calls",
+    "default_dtype_left_changed": "state.global",
+    "gradient_forgets_alpha": "grad.values",
+    "gradient_read_by_pointer": "grad.layout",
+    "shift_gradient_tied_to_gain": "grad.partial",
+    "backward_branches_on_values": "grad.traceable",
+    "wrapper_calls_item": "compile.graph_breaks",
+    "serving_path_drops_argument": "mode.no_grad",
+    "kernel_only_on_autograd_key": "mode.inference",
+    "wrapper_casts_one_operand": "mode.autocast",
+    "export_decomposition_is_stale": "compile.export",
+    "flexible_layout_is_a_lie": "compile.inductor",
+    "vmap_needs_both_batched": "mode.vmap",
+    "tangent_has_wrong_sign": "grad.forward_mode",
+    "func_grad_raises": "grad.func",
+    "flops_forget_batch": "flops.count",
+    "convolution_counts_macs": "flops.count",
+}
+warm = functools.cache(warm_up)
+
+
+@pytest.fixture(autouse=True)
+def _repro_scripts_stay_out_of_the_checkout(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+
+def alarms(entry, faulty=False, **options):
+    """A faulty op runs only in the engine's forks, so building it here is safe."""
+    return check_op_alarms(
+        entry, faulty, **options, **({"timeout": 5} if faulty and entry.kind == "hang" else {})
+    )
+
+
+def test_every_kind_has_one_sentinel_and_more_cases():
+    kinds = [entry.kind for entry in FAULTS.values()]
+    assert sorted(FAULTS[name].kind for name in SENTINELS) == sorted(set(kinds))
+    assert min(map(kinds.count, kinds)) >= 2
+
+
+@pytest.mark.parametrize(("name", "check"), SENTINELS.items())
+def test_sentinel(name, check):
+    assert list(alarms(FAULTS[name], faulty=True, checks=[check])) == [check]
+    assert alarms(FAULTS[name], checks=[check]) == {}
+
+
+@pytest.mark.parametrize("name", ["seeded_dropout", "fast_oscillation", "int8_quantiser", "optimiser_step"])
+def test_awkward_op_passes_the_eager_checks(name):
+    assert alarms(AWKWARD[name], skip=["compile", "grad.traceable"]) == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FAULTS)
+def test_fault_is_caught(name):
+    assert alarms(FAULTS[name], faulty=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*FAULTS, *AWKWARD])
+def test_healthy_op_is_cleared(name):
+    assert alarms((FAULTS | AWKWARD)[name]) == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TORCH_OPS)
+def test_torch_op_is_cleared(name):
+    assert alarms(TORCH_OPS[name]) == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "check"), [item for item in SENTINELS.items() if FAULTS[item[0]].kind != "hang"]
+)
+def test_repro_script_fails_until_the_op_is_fixed(name, check):
+    # Each child builds the op under the same name, as if its author had edited it between runs.
+    def find():
+        case = FAULTS[name].build(faulty=True)
+        (failure,) = check_op(case.fn, case.args, case.kwargs, case.reference, checks=[check]).failures
+        return failure.repro, is_op(case.fn)
+
+    def replay(faulty):
+        FAULTS[name].build(faulty)
+        runpy.run_path(script, run_name="__main__")
+
+    warm(skip=("compile.inductor",))
+    script, names_the_op = isolated(find)
+    with pytest.raises(Died) as death:
+        isolated(lambda: replay(True))
+    assert not any(
+        word in str(death.value) for word in ("NameError", "SyntaxError", "SystemExit", "inside a function")
+    )
+    if names_the_op:  # a nested wrapper is copied into the script, fault and all
+        isolated(lambda: replay(False))
