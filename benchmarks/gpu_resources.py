@@ -28,9 +28,9 @@ class Kernel(NamedTuple):
 
 
 def find_tool(name: str) -> str | None:
-    """In NVIDIA's wheels, or else on the PATH."""
+    """On the PATH, where it is likely to match nvcc, or else in NVIDIA's wheels."""
     wheels = (str(folder) for entry in sys.path for folder in Path(entry).glob("nvidia/*/bin"))
-    return shutil.which(name, path=os.pathsep.join([*wheels, os.environ.get("PATH", "")]))
+    return shutil.which(name, path=os.pathsep.join([os.environ.get("PATH", ""), *wheels]))
 
 
 def cuobjdump(library: Path, *options: str) -> str:
@@ -38,9 +38,12 @@ def cuobjdump(library: Path, *options: str) -> str:
     if tool is None or disassembler is None:
         raise SystemExit("This needs: pip install nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm")
     environment = os.environ | {"NVDISASM_PATH": str(Path(disassembler).parent)}
-    return subprocess.run(
-        [tool, *options, library], env=environment, capture_output=True, text=True, check=True
-    ).stdout
+    finished = subprocess.run([tool, *options, library], env=environment, capture_output=True, text=True)
+    if finished.returncode:
+        raise SystemExit(
+            f"{finished.stderr.strip()}\nUse the cuobjdump of the toolkit that built the library."
+        )
+    return finished.stdout
 
 
 def short_name(demangled: str) -> str | None:

@@ -28,8 +28,10 @@ void launch(void (*kernel)(Arguments), int64_t blocks, int shared_bytes, void* s
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes));
   }
   void* pointers[] = {&arguments};
-  check(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), dim3(kThreads), pointers,
-                         static_cast<size_t>(shared_bytes), static_cast<cudaStream_t>(stream)));
+  // The runtime of CUDA 12 cannot deduce the function type.
+  check(cudaLaunchKernel<void(Arguments)>(kernel, dim3(static_cast<unsigned>(blocks)), dim3(kThreads),
+                                          pointers, static_cast<size_t>(shared_bytes),
+                                          static_cast<cudaStream_t>(stream)));
 }
 
 // Calls `function` with a value of the element type.

@@ -108,7 +108,7 @@ def test_the_check_can_be_switched_off(emulator, torch_cuda, monkeypatch):
 
 
 def test_the_checks_pass_and_between_them_run_every_kernel(emulated):
-    """Left out are the forms that only an odd head dim reaches in 16 bits, hence the 7."""
+    """In 16 bits only an odd head dim, the 7, reaches the strided form of the fused kernels."""
     for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
         for kernel in ("forward", "backward", "scores", "gather", "scatter", "bias_gradient"):
             on_tensor_cores = dtype.itemsize == 2 and kernel in ("forward", "backward")

@@ -34,11 +34,12 @@ def test_a_row_with_a_peer(gpu, tmp_path, capsys):
     assert capsys.readouterr().out.count("| DiNAT stage 1 |") == 2
 
 
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["NAT stage 1", "Strided", "Causal text", "Video"])
-def test_flex_attention_computes_the_same_function(gpu, name):
+def test_flex_attention_computes_the_same_function(gpu, name, compiled):
     problem = gpu.shrunk(next(row for row in gpu.ROWS if row.name == name))
     *inputs, bias = problem.tensors()
-    output = gpu.gpu_contenders.flex(problem, torch.device("cpu"), compiled=False)(*inputs, bias)
+    output = gpu.gpu_contenders.flex(problem, torch.device("cpu"), compiled)(*inputs, bias)
     torch.testing.assert_close(output, oracle.attention(*inputs, **problem.window, bias=bias)[0])
 
 

@@ -95,6 +95,7 @@ def run_sanitized(*arguments):
         "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:malloc_context_size=0",
         "NATTEN_EMULATOR_LIBRARY": str(emulator_build.build(sanitized=True)),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        "CUDA_VISIBLE_DEVICES": "",
     }
     command = [sys.executable, "-m", "pytest", "-q", "-s", "-p", "no:cacheprovider", *arguments]
     return subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
@@ -104,7 +105,7 @@ def test_under_sanitizers(emulator):
     """The last test reads past a tensor, to show that the sanitizer was watching the ones before it."""
     folder = ROOT / "tests" / "cuda"
     finished = run_sanitized(
-        *("-v", "-v", "-k", "not on_gpu"),
+        "-vv",
         f"{folder}/test_kernels.py::test_tensor_cores",
         f"{folder}/test_kernels.py::test_long_head_dims",
         f"{folder}/test_kernels.py::test_a_nan_stays_within_its_windows",
@@ -119,7 +120,5 @@ def test_under_sanitizers(emulator):
 
 @pytest.mark.slow
 def test_fuzz_under_sanitizers(emulator):
-    finished = run_sanitized(
-        "-m", "not slow", "-k", "fuzz and not on_gpu", ROOT / "tests/cuda/test_kernels.py"
-    )
+    finished = run_sanitized("-m", "not slow", "-k", "fuzz", ROOT / "tests/cuda/test_kernels.py")
     assert finished.returncode == 0, finished.stdout + finished.stderr

@@ -35,9 +35,14 @@ cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute, int bytes) {
 }
 
 template <typename Arguments>
-cudaError_t cudaLaunchKernel(void (*kernel)(Arguments), dim3 grid, dim3 block, void** arguments,
-                             size_t shared_bytes, cudaStream_t stream) {
+void call_kernel(void (*kernel)(Arguments), void** arguments) {
   static_assert(sizeof(Arguments) <= 4096, "kernel parameters are limited to 4 KB");
+  kernel(*static_cast<const Arguments*>(arguments[0]));
+}
+
+template <typename Kernel>
+cudaError_t cudaLaunchKernel(Kernel* kernel, dim3 grid, dim3 block, void** arguments, size_t shared_bytes,
+                             cudaStream_t stream) {
   return emulator::launch(reinterpret_cast<void*>(kernel), grid, block, shared_bytes, stream,
-                          [=] { kernel(*static_cast<const Arguments*>(arguments[0])); });
+                          [=] { call_kernel(kernel, arguments); });
 }
