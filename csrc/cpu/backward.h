@@ -2,8 +2,8 @@
 // the keys at its edges, it also visits the tiles next door that attend to them.
 #pragma once
 
-#include "bias.h"
-#include "elementary.h"
+#include "lookahead.h"
+#include "softmax.h"
 
 namespace natten {
 
@@ -12,12 +12,23 @@ class Backward {
  public:
   static Plan plan_for(const BackwardParams& params) {
     const Problem& problem = params.forward.problem;
-    return {problem, params.forward.launch.threads, kMinQueries<T>,
-            2 * (row_bytes<T>(problem.dim) + row_bytes<T>(problem.value_dim)), params.grad_bias.data != nullptr};
+    return {problem, params.forward.launch.threads,
+            2 * (row_bytes<T>(problem.dim) + row_bytes<T>(problem.value_dim)),
+            params.grad_bias.data != nullptr};
+  }
+
+  static void prepare_results(const BackwardParams& params) {
+    const Problem& problem = params.forward.problem;
+    prefer_huge_pages(params.grad_query, problem, problem.heads, problem.dim);
+    prefer_huge_pages(params.grad_key, problem, problem.kv_heads, problem.dim);
+    prefer_huge_pages(params.grad_value, problem, problem.kv_heads, problem.value_dim);
   }
 
   Backward(const BackwardParams& params, const Plan& plan, Arena& arena)
-      : forward(params.forward), problem(forward.problem), tile(plan.shape),
+      : forward(params.forward),
+        problem(forward.problem),
+        tile(plan.shape),
+        lookahead(plan),
         query(forward.query, problem.dtype, problem.dim, plan),
         key(forward.key, problem.dtype, problem.dim, plan),
         value(forward.value, problem.dtype, problem.value_dim, plan),
@@ -31,43 +42,53 @@ class Backward {
         logits(arena, plan, problem.dim, T(forward.scale)),
         grad_weights(arena, plan, problem.value_dim, 1),
         keys(logits.plain_keys(arena, plan, problem.dim)),
-        grad_keys(allocate_matrix<T>(arena, plan.key_rows, problem.dim)),
-        grad_values(allocate_matrix<T>(arena, plan.key_rows, problem.value_dim)),
+        grad_keys(allocate_matrix<T>(arena, plan.layout.rows, problem.dim)),
+        grad_values(allocate_matrix<T>(arena, plan.layout.rows, problem.value_dim)),
         queries(logits.plain_rows(arena, problem.dim)),
         grad_outputs(grad_weights.plain_rows(arena, problem.value_dim)),
         outputs(allocate_matrix<T>(arena, tile.queries, problem.value_dim)),
         grad_queries(allocate_matrix<T>(arena, tile.queries, problem.dim)),
-        bias(arena, plan, forward.bias.data),
-        grad_bias(arena, plan, params.grad_bias.data),
-        weights(arena.take<T>(kChunkKeys * tile.queries)),
-        grad_logits(arena.take<T>(kChunkKeys * tile.queries)) {}
+        bias(arena, plan, forward.bias.data ? problem.heads : 0),
+        grad_bias(arena, plan, params.grad_bias.data ? 1 : 0),
+        weights(arena.take<T>(kChunkRoom * tile.queries)),
+        grad_logits(arena.take<T>(kChunkRoom * tile.queries)) {}
 
-  void run(const Task& task, double* bias_sums = nullptr) {
+  void run(const Task& task, const Task& next, double* bias_sums = nullptr) {
+    const Box tiles = tiles_attending(task, tile.shape);
+    lookahead.start_task(task, tiles, next);
     for (Tokens* tensor : {&key, &value, &grad_key, &grad_value}) tensor->select(task, task.kv_head);
-    finite_keys = logits.read_keys(key, task, &keys);
-    grad_weights.read_keys(value, task);
-    clear_block(task, grad_keys);
-    clear_block(task, grad_values);
+    finite_keys = true;
     const int64_t sharing = problem.heads / problem.kv_heads;
-    for (int64_t head = task.kv_head * sharing; head < (task.kv_head + 1) * sharing; ++head) {
-      for (Tokens* tensor : {&query, &output, &logsumexp, &grad_output, &grad_logsumexp, &grad_query})
-        tensor->select(task, head);
-      bias.read(forward.bias, head);
-      grad_bias.clear();
-      for_each_tile(task, tiles_attending(task, tile.shape), tile, [&] { differentiate(task); });
-      if (bias_sums) grad_bias.add_to(bias_sums + head * bias_volume(problem));
-    }
-    grad_key.write_block(task, grad_keys, T(forward.scale));
-    grad_value.write_block(task, grad_values, T(1));
+    for_each_band(task, tiles, tile.shape, [&](const Band& band) {
+      finite_keys &= logits.read_keys(key, task, band.new_keys, &keys);
+      grad_weights.read_keys(value, task, band.new_keys);
+      for (const Matrix<T>* sums : {&grad_keys, &grad_values})
+        clear_keys(task, band.new_keys & task.own, *sums);
+      for (int64_t head = task.kv_head * sharing; head < (task.kv_head + 1) * sharing; ++head) {
+        for (Tokens* tensor : {&query, &output, &logsumexp, &grad_output, &grad_logsumexp, &grad_query})
+          tensor->select(task, head);
+        bias.read(forward.bias, head);
+        if (bias_sums) grad_bias.collect_for(bias_sums + head * bias_volume(problem));
+        for_each_tile(task, band, tile, [&] {
+          lookahead.start_tile(tile, head, {&query, &grad_output, &output, &grad_query}, {&key, &value},
+                               {&grad_key, &grad_value});
+          differentiate(task);
+        });
+      }
+      grad_key.write_keys(task, band.finished_keys, grad_keys, T(forward.scale));
+      grad_value.write_keys(task, band.finished_keys, grad_values, T(1));
+    });
+    grad_bias.collect_for(nullptr);
   }
 
  private:
   const ForwardParams& forward;
   const Problem& problem;
   Tile<T> tile;
+  Lookahead lookahead;
   Tokens query, key, value, output, logsumexp, grad_output, grad_logsumexp, grad_query, grad_key, grad_value;
   DotProducts<T> logits, grad_weights;
-  const Matrix<T> keys, grad_keys, grad_values;                   // a row per key of the task
+  const Matrix<T> keys, grad_keys, grad_values;                  // a row per key of the task
   const Matrix<T> queries, grad_outputs, outputs, grad_queries;  // a row per lane
   RelativeTable<T> bias, grad_bias;
   T *const weights, *const grad_logits;
@@ -85,13 +106,14 @@ class Backward {
     find_baseline();
     if (own) grad_queries.clear(0, tile.queries);
     for_each_chunk(task, own ? tile.keys : tile.keys & task.own, [&](const Chunk& chunk) {
-      logits.compute(chunk, weights);
-      grad_weights.compute(chunk, grad_logits);
-      for (int lane = 0; lane < tile.queries; lane += kLanes<T>) differentiate_softmax(chunk, lane, own);
-      if (own) gather(tile, chunk, grad_logits, keys, finite_keys, grad_queries);
-      const Box own_keys = chunk.box & task.own;
-      scatter(tile, chunk, own_keys, grad_logits, queries, finite_queries, grad_keys);
-      scatter(tile, chunk, own_keys, weights, grad_outputs, finite_grads, grad_values);
+      logits.compute(tile, chunk, weights, lookahead.queue);
+      grad_weights.compute(tile, chunk, grad_logits, lookahead.queue);
+      for (int lane = 0; lane < tile.queries; lane += kLanes<T>) differentiate_softmax(chunk, lane);
+      if (own && grad_bias.present()) grad_bias.add_chunk(tile, chunk, grad_logits);
+      if (own) gather(tile, chunk, grad_logits, keys, finite_keys, grad_queries, lookahead.queue);
+      const AttendedRows own_keys(tile, chunk, chunk.box & task.own);
+      scatter(tile, chunk, own_keys, grad_logits, queries, finite_queries, grad_keys, lookahead.queue);
+      scatter(tile, chunk, own_keys, weights, grad_outputs, finite_grads, grad_values, lookahead.queue);
     });
     if (own) grad_query.write_tile(tile, grad_queries, T(forward.scale));
   }
@@ -105,7 +127,8 @@ class Backward {
       for (int64_t column = 0; column < outputs.columns; column += kLanes<T>) {
         const T *left = outputs.at(lane, column), *right = grad_outputs.at(lane, column);
         NATTEN_UNROLL
-        for (int i = 0; i < kLanes<T>; ++i) sums[i] = fma(load(left + i * kPanel<T>), load(right + i * kPanel<T>), sums[i]);
+        for (int i = 0; i < kLanes<T>; ++i)
+          sums[i] = fma(load(left + i * kPanel<T>), load(right + i * kPanel<T>), sums[i]);
       }
       transpose<T>(sums);
       NATTEN_UNROLL
@@ -115,25 +138,31 @@ class Backward {
   }
 
   // Turns the logits into weights, and the weights' gradients into the logits'; zero outside the windows.
-  NATTEN_NOINLINE void differentiate_softmax(const Chunk& chunk, int lane, bool own) {
-    const int64_t step = tile.queries, size = chunk.width * step;
+  NATTEN_NOINLINE void differentiate_softmax(const Chunk& chunk, int lane) {
+    const Reach reach = tile.reach(chunk, lane);
+    if (reach.rows == 0) return;
+    const int64_t step = tile.queries, keys = reach.rows * chunk.width, size = keys * step;
+    const int64_t start = reach.first_row * chunk.width * step + lane;
+    T *const weight = weights + start, *const grad = grad_logits + start;
     const Vec<T> lane_shift = load(shift + lane), lane_baseline = load(baseline + lane);
-    T *weight_row = weights + lane, *grad_row = grad_logits + lane;
-    for (int64_t z = chunk.box[0].begin; z < chunk.box[0].end; ++z)
-      for (int64_t y = chunk.box[1].begin; y < chunk.box[1].end; ++y, weight_row += size, grad_row += size) {
-        RowMask<T> mask(tile, lane, z, y, chunk.box[2].begin);
-        const T* added = bias.row(tile, z, y, chunk.box[2].begin);
-        T* summed = own ? grad_bias.row(tile, z, y, chunk.box[2].begin) : nullptr;
-        for (int64_t i = 0; i < size; i += step) {
-          const Vec<T> product = load(weight_row + i);
-          const Vec<T> weight = exponential<T>((added ? product + load(added + i + lane) : product) - lane_shift);
-          const Mask<T> inside = mask.next();
-          const Vec<T> grad = inside ? weight * (load(grad_row + i) - lane_baseline) : Vec<T>{};
-          store(weight_row + i, inside ? weight : Vec<T>{});
-          store(grad_row + i, grad);
-          if (summed) store(summed + i + lane, load(summed + i + lane) + grad);
-        }
+    // After this, -inf marks exactly the keys outside a window.
+    mask_logits(tile, reach, lane, bias, weight, [=](Vec<T> logit) {
+      return larger(splat(std::numeric_limits<T>::lowest()), logit - lane_shift);
+    });
+    lookahead.queue.step(8 * keys);
+    for (int64_t first = 0; first < size; first += kTogether * step) {
+      Vec<T> some[kTogether];
+      NATTEN_UNROLL
+      for (int i = 0; i < kTogether; ++i) some[i] = load(weight + first + i * step);
+      exponentiate<T>(some);
+      NATTEN_UNROLL
+      for (int i = 0; i < kTogether; ++i) {
+        const int64_t at = first + i * step;
+        store(grad + at,
+              load(weight + at) == -kInfinity<T> ? Vec<T>{} : some[i] * (load(grad + at) - lane_baseline));
+        store(weight + at, some[i]);
       }
+    }
   }
 };
 

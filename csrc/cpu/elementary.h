@@ -17,40 +17,53 @@ struct Format {
   static constexpr int kBias = std::numeric_limits<T>::max_exponent - 1;
 };
 
-// 2^r for |r| <= 1/2.
-NATTEN_INLINE Vec<float> power_of_two(Vec<float> r) {
-  // The minimax fit whose constant term is 1; its relative error is 9.2e-8.
-  Vec<float> sum = fma(splat(0.00132647274f), r, splat(0.00967151297f));
-  sum = fma(sum, r, splat(0.0555073375f));
-  sum = fma(sum, r, splat(0.240222421f));
-  sum = fma(sum, r, splat(0.693146978f));
-  return fma(sum, r, splat(1.0f));
-}
-
-NATTEN_INLINE Vec<double> power_of_two(Vec<double> r) {
-  const auto taylor_coefficient = [](int degree) {
-    double coefficient = 1;
-    NATTEN_UNROLL
-    for (int i = 1; i <= degree; ++i) coefficient *= kLn2 / i;
-    return splat(coefficient);
-  };
-  Vec<double> sum = taylor_coefficient(13);
-  NATTEN_UNROLL
-  for (int degree = 12; degree >= 0; --degree) sum = fma(sum, r, taylor_coefficient(degree));
-  return sum;
-}
-
-// Results within 2^11 of the smallest normal number become zero: subnormals are slow to multiply.
+// The coefficients of a polynomial for 2^r, where |r| <= 1/2.
 template <typename T>
-NATTEN_INLINE Vec<T> exponential(Vec<T> x) {
+struct PowerOfTwo;
+
+// The minimax fit whose constant term is 1; its relative error is 9.2e-8.
+template <>
+struct PowerOfTwo<float> {
+  static constexpr int kDegree = 5;
+  float terms[kDegree + 1] = {1, 0.693146978f, 0.240222421f, 0.0555073375f, 0.00967151297f, 0.00132647274f};
+};
+
+// The Taylor series.
+template <>
+struct PowerOfTwo<double> {
+  static constexpr int kDegree = 13;
+  double terms[kDegree + 1] = {1};
+  constexpr PowerOfTwo() {
+    for (int degree = 1; degree <= kDegree; ++degree) terms[degree] = terms[degree - 1] * kLn2 / degree;
+  }
+};
+
+// Each step waits for the one before, so several vectors take the steps together.
+// Results below the smallest normal number become zero.
+template <typename T, int Count>
+NATTEN_INLINE void exponentiate(Vec<T> (&x)[Count]) {
   constexpr int kBias = Format<T>::kBias, kFractionBits = Format<T>::kFractionBits;
   // Adding this rounds to an integer, and leaves it in the low bits as a biased exponent.
   constexpr T kRounder = T(3ll << (kFractionBits - 1)) + kBias;
-  x = smaller(splat(T((kBias + 1) * kLn2)), x);
-  const Vec<T> rounded = fma(x, splat(T(kLog2E)), splat(kRounder));
-  const Vec<T> fraction = fma(x, splat(T(kLog2E)), kRounder - rounded);
-  const Vec<T> result = power_of_two(fraction) * (Vec<T>)((Bits<T>)rounded << kFractionBits);
-  return x < T((12 - kBias) * kLn2) ? Vec<T>{} : result;
+  constexpr PowerOfTwo<T> kPolynomial;
+  Vec<T> fraction[Count], power[Count];
+  NATTEN_UNROLL
+  for (int i = 0; i < Count; ++i) {
+    // At these bounds the exponent is that of zero or of infinity.
+    const Vec<T> bounded = larger(splat(T(-kBias * kLn2)), smaller(splat(T((kBias + 1) * kLn2)), x[i]));
+    const Vec<T> rounded = fma(bounded, splat(T(kLog2E)), splat(kRounder));
+    fraction[i] = fma(bounded, splat(T(kLog2E)), kRounder - rounded);
+    power[i] = (Vec<T>)((Bits<T>)rounded << kFractionBits);
+    x[i] = splat(kPolynomial.terms[kPolynomial.kDegree]);
+  }
+  NATTEN_UNROLL
+  for (int degree = kPolynomial.kDegree - 1; degree >= 0; --degree) {
+    NATTEN_UNROLL
+    for (int i = 0; i < Count; ++i)
+      x[i] = in_register(fma(x[i], fraction[i], splat(kPolynomial.terms[degree])));
+  }
+  NATTEN_UNROLL
+  for (int i = 0; i < Count; ++i) x[i] *= power[i];
 }
 
 // For x that is zero, normal and positive, infinite or NaN.

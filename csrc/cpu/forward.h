@@ -1,8 +1,8 @@
 // The fused forward: per tile, a softmax that runs over the chunks of its keys.
 #pragma once
 
-#include "bias.h"
-#include "elementary.h"
+#include "lookahead.h"
+#include "softmax.h"
 
 namespace natten {
 
@@ -11,33 +11,47 @@ class Forward {
  public:
   static Plan plan_for(const ForwardParams& params) {
     const Problem& problem = params.problem;
-    return {problem, params.launch.threads, kMinQueries<T>, row_bytes<T>(problem.dim) + row_bytes<T>(problem.value_dim)};
+    return {problem, params.launch.threads, row_bytes<T>(problem.dim) + row_bytes<T>(problem.value_dim)};
+  }
+
+  static void prepare_results(const ForwardParams& params) {
+    prefer_huge_pages(params.output, params.problem, params.problem.heads, params.problem.value_dim);
   }
 
   Forward(const ForwardParams& params, const Plan& plan, Arena& arena)
-      : params(params), problem(params.problem), tile(plan.shape),
+      : params(params),
+        problem(params.problem),
+        tile(plan.shape),
+        lookahead(plan),
         query(params.query, problem.dtype, problem.dim, plan),
         key(params.key, problem.dtype, problem.dim, plan),
         value(params.value, problem.dtype, problem.value_dim, plan),
         output(params.output, problem.dtype, problem.value_dim, plan),
         logsumexp(params.logsumexp, kAccumulationDType<T>, 1, plan),
         logits(arena, plan, problem.dim, T(params.scale)),
-        values(allocate_matrix<T>(arena, plan.key_rows, problem.value_dim)),
+        values(allocate_matrix<T>(arena, plan.layout.rows, problem.value_dim)),
         outputs(allocate_matrix<T>(arena, tile.queries, problem.value_dim)),
-        bias(arena, plan, params.bias.data),
-        weights(arena.take<T>(kChunkKeys * tile.queries)) {}
+        bias(arena, plan, params.bias.data ? problem.heads : 0),
+        weights(arena.take<T>(kChunkRoom * tile.queries)) {}
 
-  void run(const Task& task) {
+  void run(const Task& task, const Task& next) {
+    lookahead.start_task(task, task.own, next);
     key.select(task, task.kv_head);
     value.select(task, task.kv_head);
-    logits.read_keys(key, task);
-    finite_values = value.read_keys(task, values);
+    finite_values = true;
     const int64_t sharing = problem.heads / problem.kv_heads;
-    for (int64_t head = task.kv_head * sharing; head < (task.kv_head + 1) * sharing; ++head) {
-      for (Tokens* tensor : {&query, &output, &logsumexp}) tensor->select(task, head);
-      bias.read(params.bias, head);
-      for_each_tile(task, task.own, tile, [&] { attend(task); });
-    }
+    for_each_band(task, task.own, tile.shape, [&](const Band& band) {
+      logits.read_keys(key, task, band.new_keys);
+      finite_values &= value.read_keys(task, band.new_keys, values);
+      for (int64_t head = task.kv_head * sharing; head < (task.kv_head + 1) * sharing; ++head) {
+        for (Tokens* tensor : {&query, &output, &logsumexp}) tensor->select(task, head);
+        bias.read(params.bias, head);
+        for_each_tile(task, band, tile, [&] {
+          lookahead.start_tile(tile, head, {&query, &output}, {&key, &value}, {});
+          attend(task);
+        });
+      }
+    });
   }
 
  private:
@@ -47,6 +61,7 @@ class Forward {
   const ForwardParams& params;
   const Problem& problem;
   Tile<T> tile;
+  Lookahead lookahead;
   Tokens query, key, value, output, logsumexp;
   DotProducts<T> logits;
   const Matrix<T> values, outputs;
@@ -59,58 +74,46 @@ class Forward {
   void attend(const Task& task) {
     logits.read_tile(query, tile);
     outputs.clear(0, tile.queries);
-    for (int lane = 0; lane < tile.queries; lane += kLanes<T>) {
-      store(shift + lane, splat(-kLargest));
-      store(total + lane, Vec<T>{});
-    }
+    fill_lanes(shift, -kLargest);
+    fill_lanes(total, T(0));
     bool first = true;
     for_each_chunk(task, tile.keys, [&](const Chunk& chunk) {
-      logits.compute(chunk, weights);
-      for (int lane = 0; lane < tile.queries; lane += kLanes<T>) exponentiate(chunk, lane, mask_logits(chunk, lane));
+      logits.compute(tile, chunk, weights, lookahead.queue);
+      for (int lane = 0; lane < tile.queries; lane += kLanes<T>) weigh(chunk, lane);
       if (!std::exchange(first, false)) rescale_outputs();
-      gather(tile, chunk, weights, values, finite_values, outputs);
+      gather(tile, chunk, weights, values, finite_values, outputs, lookahead.queue);
     });
     for (int lane = 0; lane < tile.queries; lane += kLanes<T>) {
       store(factor + lane, 1 / load(total + lane));
       store(shift + lane, load(shift + lane) + logarithm<T>(load(total + lane)));
     }
-    write_rows(output.format, output.rows(tile), tile.queries, outputs, 0, factor);
+    write_rows(output.format, output.rows(tile), outputs, 0, factor);
     logsumexp.write_scalars(tile, shift);
   }
 
-  // Adds the bias, puts -inf outside the windows, and returns the new shift.
-  NATTEN_NOINLINE Vec<T> mask_logits(const Chunk& chunk, int lane) {
-    const int64_t queries = tile.queries;
-    Vec<T> largest = load(shift + lane);
-    T* place = weights + lane;
-    for (int64_t z = chunk.box[0].begin; z < chunk.box[0].end; ++z)
-      for (int64_t y = chunk.box[1].begin; y < chunk.box[1].end; ++y) {
-        RowMask<T> mask(tile, lane, z, y, chunk.box[2].begin);
-        const T* added = bias.row(tile, z, y, chunk.box[2].begin);
-        const int64_t size = chunk.width * queries;
-        for (int64_t i = 0; i < size; i += queries) {
-          const Vec<T> product = load(place + i);
-          const Vec<T> logit = mask.next() ? (added ? product + load(added + i + lane) : product) : splat(-kInfinity<T>);
-          largest = larger(logit, largest);
-          store(place + i, logit);
-        }
-        place += size;
-      }
-    return smaller(splat(kLargest), largest);
-  }
-
-  NATTEN_NOINLINE void exponentiate(const Chunk& chunk, int lane, Vec<T> new_shift) {
-    const int64_t queries = tile.queries, size = chunk.keys() * queries;
-    T* place = weights + lane;
-    Vec<T> sum = {};
-    for (int64_t i = 0; i < size; i += queries) {
-      const Vec<T> weight = exponential<T>(load(place + i) - new_shift);
-      sum += weight;
-      store(place + i, weight);
+  // Turns a chunk's products into weights, relative to the largest logit so far.
+  NATTEN_NOINLINE void weigh(const Chunk& chunk, int lane) {
+    const Reach reach = tile.reach(chunk, lane);
+    if (reach.rows == 0) return store(factor + lane, splat(T(1)));
+    const int64_t queries = tile.queries, keys = reach.rows * chunk.width, size = keys * queries;
+    T* const place = weights + reach.first_row * chunk.width * queries + lane;
+    const Vec<T> largest = mask_logits(tile, reach, lane, bias, place, [](Vec<T> logit) { return logit; });
+    const Vec<T> new_shift = smaller(splat(kLargest), larger(largest, load(shift + lane)));
+    Vec<T> kept[] = {load(shift + lane) - new_shift}, sum = {};
+    exponentiate<T>(kept);
+    lookahead.queue.step(4 * keys);
+    for (int64_t first = 0; first < size; first += kTogether * queries) {
+      Vec<T> some[kTogether];
+      NATTEN_UNROLL
+      for (int i = 0; i < kTogether; ++i) some[i] = load(place + first + i * queries) - new_shift;
+      exponentiate<T>(some);
+      NATTEN_UNROLL
+      for (int i = 0; i < kTogether; ++i) store(place + first + i * queries, some[i]);
+      sum += (some[0] + some[1]) + (some[2] + some[3]);
     }
-    const Vec<T> kept = exponential<T>(load(shift + lane) - new_shift);
-    store(factor + lane, kept);
-    store(total + lane, fma(load(total + lane), kept, sum));
+    lookahead.queue.step(4 * keys);
+    store(factor + lane, kept[0]);
+    store(total + lane, fma(load(total + lane), kept[0], sum));
     store(shift + lane, new_shift);
   }
 

@@ -52,7 +52,8 @@ struct Float16 {
     return vcvt_f32_f16(load_as<float16x4_t>(from));
 #else
     const Bits<float> half = read_widened(from), size = half & 0x7fff;
-    const Bits<float> subnormal = (Bits<float>)(__builtin_convertvector((Mask<float>)size, Vec<float>) * 0x1p-24f);
+    const Bits<float> subnormal =
+        (Bits<float>)(__builtin_convertvector((Mask<float>)size, Vec<float>) * 0x1p-24f);
     const Bits<float> normal = (size << 13) + kExponentGap;
     const Bits<float> bits = size < 0x400 ? subnormal : size < 0x7c00 ? normal : normal + kExponentGap;
     return (Vec<float>)(bits | (half & 0x8000) << 16);

@@ -15,15 +15,16 @@ const char* refusal(const Problem& problem) {
   return window > 1 << 28 ? "a window of more than 2^28 keys is not supported" : nullptr;
 }
 
-// These two take scratch memory from `workspace`, and compute only if it has a buffer.
+// These two take scratch memory from `workspace`, and compute only if that was enough.
 template <typename Worker, typename Params>
 void run_tasks(const Params& params, Arena& workspace) {
   const Plan plan = Worker::plan_for(params);
   const Crew<Worker> crew(workspace, plan.threads, params, plan);
-  if (!workspace.has_buffer()) return;
+  if (!workspace.fits()) return;
+  Worker::prepare_results(params);
   const auto job = [&](Worker& worker, int64_t index) {
     const Task task = plan.task(index);
-    if (!task.own.empty()) worker.run(task);
+    if (!task.own.empty()) worker.run(task, plan.task(index + 1));
   };
   crew.run(plan.tasks(), job, params, plan);
 }
@@ -33,9 +34,11 @@ void run_tasks_summing_bias(const Params& params, const View& grad_bias, Arena& 
   const Plan plan = Worker::plan_for(params);
   const Crew<Worker> crew(workspace, plan.threads, params, plan);
   const BiasSums sums(workspace, plan);
-  if (!workspace.has_buffer()) return;
+  if (!workspace.fits()) return;
+  Worker::prepare_results(params);
   const auto job = [&](Worker& worker, int64_t index) {
-    sums.run_job(index, [&](const Task& task, double* partial) { worker.run(task, partial); });
+    sums.run_job(
+        index, [&](const Task& task, const Task& next, double* partial) { worker.run(task, next, partial); });
   };
   crew.run(sums.jobs(), job, params, plan);
   sums.write<T>(grad_bias);
@@ -43,14 +46,23 @@ void run_tasks_summing_bias(const Params& params, const View& grad_bias, Arena& 
 
 template <typename T>
 struct Kernels {
-  static void forward(const ForwardParams& params, Arena& workspace) { run_tasks<Forward<T>>(params, workspace); }
+  static void forward(const ForwardParams& params, Arena& workspace) {
+    run_tasks<Forward<T>>(params, workspace);
+  }
   static void backward(const BackwardParams& params, Arena& workspace) {
-    if (params.grad_bias.data) return run_tasks_summing_bias<T, Backward<T>>(params, params.grad_bias, workspace);
+    if (params.grad_bias.data)
+      return run_tasks_summing_bias<T, Backward<T>>(params, params.grad_bias, workspace);
     run_tasks<Backward<T>>(params, workspace);
   }
-  static void scores(const UnfusedParams& params, Arena& workspace) { run_tasks<Scores<T>>(params, workspace); }
-  static void gather(const UnfusedParams& params, Arena& workspace) { run_tasks<Gather<T>>(params, workspace); }
-  static void scatter(const UnfusedParams& params, Arena& workspace) { run_tasks<Scatter<T>>(params, workspace); }
+  static void scores(const UnfusedParams& params, Arena& workspace) {
+    run_tasks<Scores<T>>(params, workspace);
+  }
+  static void gather(const UnfusedParams& params, Arena& workspace) {
+    run_tasks<WeightedSum<T, false>>(params, workspace);
+  }
+  static void scatter(const UnfusedParams& params, Arena& workspace) {
+    run_tasks<WeightedSum<T, true>>(params, workspace);
+  }
   static void bias_gradient(const UnfusedParams& params, Arena& workspace) {
     run_tasks_summing_bias<T, BiasGradient<T>>(params, params.bias, workspace);
   }
@@ -83,10 +95,13 @@ const char* launch(const Params& params, Kernel<Params> in_float, Kernel<Params>
   const Problem& problem = header(params).problem;
   if (const char* reason = refusal(problem)) return reason;
   char* buffer = static_cast<char*>(header(params).launch.workspace);
-  if (!buffer) return "the workspace is missing";
-  Arena workspace(buffer + -reinterpret_cast<uintptr_t>(buffer) % Arena::kAlignment);
+  // A caller may try without a workspace, which spares a small call the allocation.
+  alignas(Arena::kAlignment) char on_stack[48 << 10];
+  Arena workspace = buffer
+                        ? Arena(buffer + -reinterpret_cast<uintptr_t>(buffer) % Arena::kAlignment, INT64_MAX)
+                        : Arena(on_stack, sizeof on_stack);
   (problem.dtype == DType::float64 ? in_double : in_float)(params, workspace);
-  return nullptr;
+  return workspace.fits() ? nullptr : "a workspace is needed";
 }
 
 }  // namespace

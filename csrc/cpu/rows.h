@@ -27,9 +27,13 @@ struct Matrix {
   }
   NATTEN_INLINE T* at(int64_t row, int64_t column) const { return data + row * kPanel<T> + offset(column); }
 
-  void clear(int64_t first_row, int64_t rows) const {
+  NATTEN_INLINE void clear(int64_t first_row, int64_t rows) const {
     for (int64_t column = 0; column < columns; column += kPanel<T>)
-      std::memset(at(first_row, column), 0, rows * kPanel<T> * sizeof(T));
+      for (T *place = at(first_row, column), *end = place + rows * kPanel<T>; place < end;
+           place += kPanel<T>) {
+        NATTEN_UNROLL
+        for (int i = 0; i < kPanel<T>; i += kLanes<T>) store(place + i, in_register(Vec<T>{}));
+      }
   }
 };
 
@@ -39,7 +43,27 @@ struct RowFormat {
   int64_t length, stride;
 };
 
-constexpr int element_bytes(DType dtype) { return dtype == DType::float64 ? 8 : dtype == DType::float32 ? 4 : 2; }
+// Up to 32 rows of a tensor.
+struct Rows {
+  char* corner;
+  const int64_t* offsets;
+  uint32_t present;  // one bit per row
+
+  // Calls visit(index, row) for those that are present.
+  template <typename Visit>
+  NATTEN_INLINE void for_each(Visit visit) const {
+    for (uint32_t left = present; left; left &= left - 1) {
+      const uint64_t index = __builtin_ctz(left);
+      visit(index, corner + offsets[index]);
+    }
+  }
+};
+
+constexpr uint32_t low_bits(int count) { return (uint64_t(1) << count) - 1; }
+
+constexpr int element_bytes(DType dtype) {
+  return dtype == DType::float64 ? 8 : dtype == DType::float32 ? 4 : 2;
+}
 
 template <typename T>
 struct Plain {
@@ -62,21 +86,28 @@ NATTEN_INLINE auto with_codec(DType dtype, Action action) {
   return action(Plain<T>());
 }
 
-// Splits a row into vectors. The leading `whole` ones are contiguous and full, and move directly.
+// Splits rows into vectors. The leading `whole` ones are contiguous and full, and move directly.
 template <typename T, typename Codec>
 struct RowCodec {
   using Stored = typename Codec::Stored;
   static constexpr int kStep = std::is_same_v<Codec, BFloat16Pairs> ? 2 * kLanes<T> : kLanes<T>;
   static constexpr int kStepBytes = kStep * sizeof(Stored);
-  int64_t length, stride, whole, vectors;
+  const RowFormat& format;
 
-  explicit RowCodec(const RowFormat& format)
-      : length(format.length), stride(format.stride), whole(stride == 1 ? length / kStep : 0),
-        vectors(ceil_div(length, kStep)) {}
+  // Calls move(Constant<count>(), first vector) for whole vectors, and slowly(vector) for the others.
+  template <typename Move, typename Slowly>
+  NATTEN_INLINE void for_each_burst(Move move, Slowly slowly) const {
+    constexpr int kBurst = std::min(4, kPanel<T> / kLanes<T>);
+    const int64_t whole = format.stride == 1 ? uint64_t(format.length) / kStep : 0;
+    int64_t vector = 0;
+    for (; vector + kBurst <= whole; vector += kBurst) move(Constant<kBurst>(), vector);
+    for (; vector < whole; ++vector) move(Constant<1>(), vector);
+    for (; vector * kStep < format.length; ++vector) slowly(vector);
+  }
 
   NATTEN_NOINLINE Vec<T> read_slowly(const char* row, int64_t vector) const {
     Stored staged[kStep] = {};
-    const int64_t first = vector * kStep, count = std::min<int64_t>(kStep, length - first);
+    const int64_t first = vector * kStep, count = std::min<int64_t>(kStep, format.length - first);
     for (int64_t i = 0; i < count; ++i) staged[i] = load_as<Stored>(row + byte_of(first + i));
     return Codec::read(staged);
   }
@@ -84,87 +115,78 @@ struct RowCodec {
   NATTEN_NOINLINE void write_slowly(char* row, int64_t vector, Vec<T> value) const {
     Stored staged[kStep];
     Codec::write(staged, value);
-    const int64_t first = vector * kStep, count = std::min<int64_t>(kStep, length - first);
+    const int64_t first = vector * kStep, count = std::min<int64_t>(kStep, format.length - first);
     for (int64_t i = 0; i < count; ++i) std::memcpy(row + byte_of(first + i), staged + i, sizeof(Stored));
   }
 
-  int64_t byte_of(int64_t element) const { return element * stride * int64_t(sizeof(Stored)); }
+  int64_t byte_of(int64_t element) const { return element * format.stride * int64_t(sizeof(Stored)); }
 };
 
-// Vectors are moved this many at a time, to spread the cost of the loop.
-template <typename T>
-constexpr int kBurst = std::min(4, kPanel<T> / kLanes<T>);
-
 template <typename T, typename Codec>
-NATTEN_NOINLINE bool read_rows_as(const RowFormat& format, char* const* rows, int count, const Matrix<T> to,
+NATTEN_NOINLINE bool read_rows_as(const RowFormat& format, const Rows& tensor, const Matrix<T>& to,
                                   int64_t first_row) {
-  const RowCodec<T, Codec> codec(format);
-  const int64_t whole = codec.whole, vectors = codec.vectors;
+  const RowCodec<T, Codec> codec{format};
+  const Rows rows = tensor;
   Bits<T> not_finite = {};
-  for (int i = 0; i < count; ++i) {
-    const char* row = rows[i];
-    if (!row) {
-      to.clear(first_row + i, 1);
-      continue;
-    }
-    const auto put = [&](T* place, Vec<T> value) {
-      not_finite |= (Bits<T>)(value - value);
-      store(place, value);
-    };
-    int64_t vector = 0;
-    for (; vector + kBurst<T> <= whole; vector += kBurst<T>) {
-      T* place = to.at(first_row + i, vector * kLanes<T>);
-      NATTEN_UNROLL
-      for (int v = 0; v < kBurst<T>; ++v) put(place + v * kLanes<T>, Codec::read(row + (vector + v) * codec.kStepBytes));
-    }
-    for (; vector < vectors; ++vector)
-      put(to.at(first_row + i, vector * kLanes<T>),
-          vector < whole ? Codec::read(row + vector * codec.kStepBytes) : codec.read_slowly(row, vector));
-  }
-  return !any<T>(not_finite);
+  const auto put = [&](T* place, Vec<T> value) {
+    not_finite |= (Bits<T>)(value - value);
+    store(place, value);
+  };
+  codec.for_each_burst(
+      [&](auto count, int64_t vector) {
+        T* const column = to.at(first_row, vector * kLanes<T>);
+        rows.for_each([&](int64_t i, const char* row) {
+          NATTEN_UNROLL
+          for (int v = 0; v < decltype(count)::value; ++v)
+            put(column + i * kPanel<T> + v * kLanes<T>, Codec::read(row + (vector + v) * codec.kStepBytes));
+        });
+      },
+      [&](int64_t vector) {
+        rows.for_each([&](int64_t i, const char* row) {
+          put(to.at(first_row + i, vector * kLanes<T>), codec.read_slowly(row, vector));
+        });
+      });
+  return lane_bits<T>(not_finite != 0) == 0;
 }
 
-// A null row is read as zeros. Returns whether every number was finite.
+// Returns whether every number was finite.
 template <typename T>
-bool read_rows(const RowFormat& format, char* const* rows, int count, const Matrix<T>& to, int64_t first_row = 0) {
+NATTEN_INLINE bool read_rows(const RowFormat& format, const Rows& rows, const Matrix<T>& to,
+                             int64_t first_row = 0) {
   return with_codec<T>(format.dtype, [&](auto codec) {
-    return read_rows_as<T, decltype(codec)>(format, rows, count, to, first_row);
+    return read_rows_as<T, decltype(codec)>(format, rows, to, first_row);
   });
 }
 
 template <typename T, typename Codec>
-NATTEN_NOINLINE void write_rows_as(const RowFormat& format, char* const* rows, int count, const Matrix<T> from,
+NATTEN_NOINLINE void write_rows_as(const RowFormat& format, const Rows& tensor, const Matrix<T>& from,
                                    int64_t first_row, const T* factors) {
-  const RowCodec<T, Codec> codec(format);
-  const int64_t whole = codec.whole, vectors = codec.vectors;
-  for (int i = 0; i < count; ++i) {
-    char* row = rows[i];
-    if (!row) continue;
-    const Vec<T> factor = splat(factors[i]);
-    int64_t vector = 0;
-    for (; vector + kBurst<T> <= whole; vector += kBurst<T>) {
-      const T* place = from.at(first_row + i, vector * kLanes<T>);
-      NATTEN_UNROLL
-      for (int v = 0; v < kBurst<T>; ++v)
-        Codec::write(row + (vector + v) * codec.kStepBytes, load(place + v * kLanes<T>) * factor);
-    }
-    for (; vector < vectors; ++vector) {
-      const Vec<T> value = load(from.at(first_row + i, vector * kLanes<T>)) * factor;
-      if (vector < whole) {
-        Codec::write(row + vector * codec.kStepBytes, value);
-      } else {
-        codec.write_slowly(row, vector, value);
-      }
-    }
-  }
+  const RowCodec<T, Codec> codec{format};
+  const Rows rows = tensor;
+  codec.for_each_burst(
+      [&](auto count, int64_t vector) {
+        const T* const column = from.at(first_row, vector * kLanes<T>);
+        rows.for_each([&](int64_t i, char* row) {
+          const Vec<T> factor = splat(factors[i]);
+          NATTEN_UNROLL
+          for (int v = 0; v < decltype(count)::value; ++v)
+            Codec::write(row + (vector + v) * codec.kStepBytes,
+                         load(column + i * kPanel<T> + v * kLanes<T>) * factor);
+        });
+      },
+      [&](int64_t vector) {
+        rows.for_each([&](int64_t i, char* row) {
+          codec.write_slowly(row, vector, load(from.at(first_row + i, vector * kLanes<T>)) * factors[i]);
+        });
+      });
 }
 
-// Each row is multiplied by its factor. A null row is skipped.
+// Each row is multiplied by its factor.
 template <typename T>
-void write_rows(const RowFormat& format, char* const* rows, int count, const Matrix<T>& from, int64_t first_row,
-                const T* factors) {
+NATTEN_INLINE void write_rows(const RowFormat& format, const Rows& rows, const Matrix<T>& from,
+                              int64_t first_row, const T* factors) {
   with_codec<T>(format.dtype, [&](auto codec) {
-    write_rows_as<T, decltype(codec)>(format, rows, count, from, first_row, factors);
+    write_rows_as<T, decltype(codec)>(format, rows, from, first_row, factors);
   });
 }
 

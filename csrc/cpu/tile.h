@@ -6,10 +6,10 @@
 namespace natten {
 
 // The most keys in a chunk: their scores and one panel of their values stay in the level 1 cache.
-#ifndef CHUNK
-#define CHUNK 128
-#endif
-constexpr int kChunkKeys = CHUNK;
+constexpr int kChunkKeys = 128;
+
+// How many vectors are exponentiated together, so how far arrays over a chunk are padded.
+constexpr int kTogether = 4, kChunkRoom = kChunkKeys + kTogether;
 
 // A box of keys, numbered row by row. Scores and weights are arrays [key][lane] over one chunk.
 struct Chunk {
@@ -17,13 +17,32 @@ struct Chunk {
   int height, width, rows;
   int64_t first_row[kChunkKeys];  // where each row of the box starts in the task's matrices
 
-  Chunk(const Task& task, const Box& keys) : box(keys), height(keys[1].size()), width(keys[2].size()), rows(0) {
-    for (int64_t z = keys[0].begin; z < keys[0].end; ++z)
-      for (int64_t y = keys[1].begin; y < keys[1].end; ++y) first_row[rows++] = task.row(z, y, keys[2].begin);
+  Chunk(const Task& task, const Box& keys)
+      : box(keys), height(keys[1].size()), width(keys[2].size()), rows(keys[0].size() * height) {
+    const KeyLayout layout = task.layout;
+    const int64_t first_slab = layout.slab(keys[1].begin - task.keys[1].begin);
+    int64_t* next = first_row;
+    for (int64_t z = keys[0].begin; z < keys[0].end; ++z) {
+      const int64_t corner = task.row(z, task.keys[1].begin, keys[2].begin);
+      for (int64_t slab = first_slab; slab < first_slab + height; ++slab)
+        *next++ = corner + (slab < layout.slabs ? slab : slab - layout.slabs) * layout.y_pitch;
+    }
   }
 
   int keys() const { return rows * width; }
   int row(int64_t z, int64_t y) const { return (z - box[0].begin) * height + y - box[1].begin; }
+};
+
+// The most queries that a sum takes together, and the lanes that hold both those and a whole vector.
+constexpr int kSummedQueries = 4;
+template <typename T>
+constexpr int kBundle = std::max(kLanes<T>, kSummedQueries);
+
+// The consecutive rows of a chunk that one bundle of lanes attends to. Elsewhere in arrays over the
+// chunk, those lanes are neither written nor read.
+struct Reach {
+  Box box;
+  int first_row, rows;
 };
 
 template <typename Visit>
@@ -39,8 +58,48 @@ NATTEN_INLINE void for_each_chunk(const Task& task, const Box& keys, Visit visit
   for (int64_t z = 0; z < parts[0]; ++z)
     for (int64_t y = 0; y < parts[1]; ++y)
       for (int64_t x = 0; x < parts[2]; ++x)
-        visit(Chunk(task, {{keys[0].part(z, parts[0]), keys[1].part(y, parts[1]), keys[2].part(x, parts[2])}}));
+        visit(
+            Chunk(task, {{keys[0].part(z, parts[0]), keys[1].part(y, parts[1]), keys[2].part(x, parts[2])}}));
 }
+
+template <typename T>
+NATTEN_INLINE void fill_lanes(T* lanes, T value) {
+  NATTEN_UNROLL
+  for (int lane = 0; lane < kMaxQueries; lane += kLanes<T>) store(lanes + lane, splat(value));
+}
+
+// The windows of a tile's lanes along one axis.
+template <typename T>
+struct TileSide {
+  // Counted from the first key. Past the edge of the map a window is empty.
+  alignas(64) Int<T> start[kMaxQueries], end[kMaxQueries];
+  Range keys, common;                        // the union and the intersection of the windows
+  Range of_bundle[kMaxQueries / kBundle<T>];  // the union within each bundle of lanes
+  uint32_t present;                          // one bit per lane: whether it is on the map
+  int64_t position = -1, line_length = 0;
+
+  NATTEN_NOINLINE void describe(const TileShape& shape, int axis, const Line<int64_t>& line, int64_t first) {
+    const int count = std::min<int64_t>(shape.sides[axis], line.length - first);
+    position = first, line_length = line.length, present = 0;
+    keys = keys_of(line, {first, first + count});
+    common = {line.start(first + count - 1), line.end(first)};
+    for (int lane = 0; lane < shape.queries; ++lane) {
+      const int i = shape.place[axis][lane];
+      start[lane] = i < count ? line.start(first + i) - keys.begin : keys.size();
+      end[lane] = i < count ? line.end(first + i) - keys.begin : 0;
+      present |= uint32_t(i < count) << lane;
+      Range& bundle = of_bundle[lane / kBundle<T>];
+      if (lane % kBundle<T> == 0) bundle = {keys.begin + start[lane], keys.begin};
+      bundle.end = std::max(bundle.end, keys.begin + end[lane]);
+    }
+  }
+
+  // Which lanes of one vector attend to any of some keys.
+  NATTEN_INLINE Mask<T> attending(int first_lane, Range some) const {
+    return (load(start + first_lane) < Int<T>(some.end - keys.begin)) &
+           (load(end + first_lane) > Int<T>(some.begin - keys.begin));
+  }
+};
 
 template <typename T>
 struct Tile {
@@ -48,30 +107,34 @@ struct Tile {
   const int queries;
   int64_t origin[3];
   Box keys;  // the union of the windows
-  // Each lane's window, counted from the corner of `keys`. Past the edge of the map it is empty.
-  alignas(64) Int<T> start[3][kMaxQueries], end[3][kMaxQueries];
+  const TileSide<T>* sides[3];
 
   explicit Tile(const TileShape& shape) : shape(shape), queries(shape.queries) {}
 
-  void move(int axis, const Line<int64_t>& line, int64_t position) {
-    const int count = std::min<int64_t>(shape.sides[axis], line.length - position);
-    origin[axis] = position;
-    keys[axis] = keys_of(line, {position, position + count});
-    Int<T> starts[kMaxQueries], ends[kMaxQueries];
-    for (int i = 0; i < shape.sides[axis]; ++i) {
-      starts[i] = i < count ? line.start(position + i) - keys[axis].begin : keys[axis].size();
-      ends[i] = i < count ? line.end(position + i) - keys[axis].begin : 0;
-    }
-    for (int lane = 0; lane < queries; ++lane) {
-      start[axis][lane] = starts[shape.place[axis][lane]];
-      end[axis][lane] = ends[shape.place[axis][lane]];
-    }
-    present[axis] = 0;
-    for (int lane = 0; lane < queries; ++lane) present[axis] |= uint32_t(shape.place[axis][lane] < count) << lane;
+  NATTEN_INLINE void move(int axis, const Line<int64_t>& line, int64_t position) {
+    TileSide<T>& side = recent[axis][(position >> __builtin_ctz(shape.sides[axis])) % kRecent];
+    if (side.position != position || side.line_length != line.length)
+      side.describe(shape, axis, line, position);
+    sides[axis] = &side, origin[axis] = position, keys[axis] = side.keys;
   }
 
   // One bit per lane: whether its query is on the map.
-  NATTEN_INLINE uint32_t lanes() const { return present[0] & present[1] & present[2]; }
+  NATTEN_INLINE uint32_t lanes() const { return sides[0]->present & sides[1]->present & sides[2]->present; }
+
+  // Whether every query attends to every key of `box`.
+  NATTEN_INLINE bool attends_to_all(const Box& box) const {
+    for (int axis = 2; axis >= 0; --axis)
+      if ((box[axis] & sides[axis]->common).size() != box[axis].size()) return false;
+    return true;
+  }
+
+  // One bit per lane: whether it attends to any of some keys along an axis.
+  NATTEN_INLINE uint32_t lanes_attending(int axis, Range some) const {
+    uint32_t bits = 0;
+    for (int lane = 0; lane < queries; lane += kLanes<T>)
+      bits |= lane_bits<T>(sides[axis]->attending(lane, some)) << lane;
+    return bits;
+  }
 
   // The smallest box around the windows of `Count` lanes.
   template <int Count = 1>
@@ -79,12 +142,20 @@ struct Tile {
     Box box;
     NATTEN_UNROLL
     for (int axis = 0; axis < 3; ++axis) {
-      Int<T> last = end[axis][first_lane];
+      Int<T> last = sides[axis]->end[first_lane];
       NATTEN_UNROLL
-      for (int lane = 1; lane < Count; ++lane) last = std::max(last, end[axis][first_lane + lane]);
-      box[axis] = {keys[axis].begin + start[axis][first_lane], keys[axis].begin + last};
+      for (int lane = 1; lane < Count; ++lane) last = std::max(last, sides[axis]->end[first_lane + lane]);
+      box[axis] = {keys[axis].begin + sides[axis]->start[first_lane], keys[axis].begin + last};
     }
     return box;
+  }
+
+  NATTEN_INLINE Reach reach(const Chunk& chunk, int lane) const {
+    Box box = chunk.box;
+    box[1] = box[1] & sides[1]->of_bundle[lane / kBundle<T>];
+    if (box[1].size() <= 0) return {{}, 0, 0};
+    if (box[0].size() > 1) return {chunk.box, 0, chunk.rows};
+    return {box, int(box[1].begin - chunk.box[1].begin), int(box[1].size())};
   }
 
   // Calls visit(lane, z, y, xs, index) for each run of keys in `box` that a query attends to.
@@ -96,26 +167,54 @@ struct Tile {
       if (seen.empty()) continue;
       for (int64_t z = seen[0].begin; z < seen[0].end; ++z)
         for (int64_t y = seen[1].begin; y < seen[1].end; ++y)
-          visit(lane, z, y, seen[2], (chunk.row(z, y) * chunk.width + seen[2].begin - chunk.box[2].begin) * queries + lane);
+          visit(lane, z, y, seen[2],
+                (chunk.row(z, y) * chunk.width + seen[2].begin - chunk.box[2].begin) * queries + lane);
     }
   }
 
  private:
-  uint32_t present[3];
+  static constexpr uint64_t kRecent = 16;
+  TileSide<T> recent[3][kRecent];
 };
 
-// Moves `tile` over a box of queries whose corner is a tile's.
+// One row of tiles along y.
+struct Band {
+  Box queries;
+  Box new_keys;       // the task's keys that no earlier band attends to
+  Box finished_keys;  // those of its own block that no later band attends to, and an earlier one did not
+                      // finish
+};
+
+// `queries` is a box whose corner is a tile's.
+template <typename Visit>
+NATTEN_INLINE void for_each_band(const Task& task, const Box& queries, const TileShape& shape, Visit visit) {
+  const Line<int64_t>& line = task.lines[1];
+  Band band = {queries, task.keys, task.own};
+  band.new_keys[1].end = band.new_keys[1].begin;
+  band.finished_keys[1].end = band.finished_keys[1].begin;
+  const auto extend = [](Range& range, int64_t end, const Range& limits) {
+    range = {range.end, std::clamp(end, range.end, limits.end)};
+  };
+  for (int64_t y = queries[1].begin; y < queries[1].end; y += shape.sides[1]) {
+    const int64_t end = std::min(y + shape.sides[1], line.length);
+    band.queries[1] = {y, end};
+    extend(band.new_keys[1], line.end(end - 1), task.keys[1]);
+    extend(band.finished_keys[1], end < queries[1].end && end < line.length ? line.start(end) : line.length,
+           task.own[1]);
+    visit(band);
+  }
+}
+
+// Moves `tile` along a band.
 template <typename T, typename Visit>
-NATTEN_INLINE void for_each_tile(const Task& task, const Box& queries, Tile<T>& tile, Visit visit) {
-  const int* sides = tile.shape.sides;
-  for (int64_t z = queries[0].begin; z < queries[0].end; z += sides[0]) {
+NATTEN_INLINE void for_each_tile(const Task& task, const Band& band, Tile<T>& tile, Visit visit) {
+  const Box& queries = band.queries;
+  tile.move(1, task.lines[1], queries[1].begin);
+  for (int64_t z = queries[0].begin; z < queries[0].end; z += tile.shape.sides[0]) {
     tile.move(0, task.lines[0], z);
-    for (int64_t y = queries[1].begin; y < queries[1].end; y += sides[1]) {
-      tile.move(1, task.lines[1], y);
-      for (int64_t x = queries[2].begin; x < queries[2].end; x += sides[2]) {
-        tile.move(2, task.lines[2], x);
-        visit();
-      }
+    for (int64_t x = queries[2].begin; x < queries[2].end; x += tile.shape.sides[2]) {
+      tile.move(2, task.lines[2], x);
+      visit();
     }
   }
 }
@@ -126,38 +225,12 @@ inline Box tiles_attending(const Task& task, const TileShape& shape) {
   for (int axis = 0; axis < 3; ++axis) {
     const Line<int64_t>& line = task.lines[axis];
     Range& range = queries[axis];
-    while (range.begin > 0 && line.end(range.begin - 1) > task.own[axis].begin) range.begin -= shape.sides[axis];
-    while (range.end < line.length && line.start(range.end) < task.own[axis].end) range.end += shape.sides[axis];
+    while (range.begin > 0 && line.end(range.begin - 1) > task.own[axis].begin)
+      range.begin -= shape.sides[axis];
+    while (range.end < line.length && line.start(range.end) < task.own[axis].end)
+      range.end += shape.sides[axis];
   }
   return queries;
 }
-
-// Which lanes of one vector attend to each key along a row of a chunk.
-template <typename T>
-class RowMask {
- public:
-  NATTEN_INLINE RowMask(const Tile<T>& tile, int first_lane, int64_t z, int64_t y, int64_t x) {
-    const auto start = [&](int axis) { return load(tile.start[axis] + first_lane); };
-    const auto end = [&](int axis) { return load(tile.end[axis] + first_lane); };
-    const auto from_corner = [&](int axis, int64_t position) { return splat(Int<T>(position - tile.keys[axis].begin)); };
-    const Mask<T> zs = from_corner(0, z), ys = from_corner(1, y);
-    const Mask<T> in_row = (zs >= start(0)) & (zs < end(0)) & (ys >= start(1)) & (ys < end(1)) & (start(2) < end(2));
-    // Flipping the sign bits makes one signed comparison test both ends.
-    constexpr auto kSign = std::make_unsigned_t<Int<T>>(1) << (8 * sizeof(T) - 1);
-    position = (Bits<T>)(from_corner(2, x) - start(2)) ^ kSign;
-    limit = (Mask<T>)((Bits<T>)((end(2) - start(2)) & in_row) ^ kSign);
-  }
-
-  // The lanes that attend to the next key.
-  NATTEN_INLINE Mask<T> next() {
-    const Mask<T> inside = (Mask<T>)position < limit;
-    position += 1;
-    return inside;
-  }
-
- private:
-  Bits<T> position;
-  Mask<T> limit;
-};
 
 }  // namespace natten

@@ -2,8 +2,13 @@
 #pragma once
 
 #include "bias.h"
+#include "lookahead.h"
 
 namespace natten {
+
+inline int64_t window_volume(const Problem& problem) {
+  return problem.axes[0].kernel * problem.axes[1].kernel * problem.axes[2].kernel;
+}
 
 // Moves a tile's weights between the tensor, which has them by window slot, and arrays over chunks.
 template <typename T>
@@ -12,22 +17,29 @@ class WindowSlots {
   Tokens tensor;
 
   WindowSlots(const UnfusedParams& params, const Plan& plan, Arena& arena)
-      : tensor(params.weights, params.problem.dtype, window_volume(params.problem), plan), problem(params.problem),
-        pitch(round_up(tensor.format.length, kPanel<T>) + kPanel<T>), slots(arena.take<T>(plan.shape.queries * pitch)) {}
+      : tensor(params.weights, params.problem.dtype, window_volume(params.problem), plan),
+        problem(params.problem),
+        pitch(round_up(tensor.format.length, kPanel<T>) + kPanel<T>),
+        slots(arena.take<T>(plan.shape.queries * pitch)) {}
 
   void read(const Tile<T>& tile) {
-    char* const* rows = tensor.rows(tile);
-    for (int lane = 0; lane < tile.queries; ++lane)
-      if (rows[lane]) read_rows(tensor.format, rows + lane, 1, lane_slots(lane));
+    tensor.rows(tile).for_each(
+        [&](int lane, char* row) { read_rows(tensor.format, alone(row), lane_slots(lane)); });
   }
 
   void write(const Tile<T>& tile) {
-    char* const* rows = tensor.rows(tile);
     const T factor = 1;
-    for (int lane = 0; lane < tile.queries; ++lane) write_rows(tensor.format, rows + lane, 1, lane_slots(lane), 0, &factor);
+    tensor.rows(tile).for_each(
+        [&](int lane, char* row) { write_rows(tensor.format, alone(row), lane_slots(lane), 0, &factor); });
   }
 
-  void fill(const Tile<T>& tile, T value) { std::fill_n(slots, tile.queries * pitch, value); }
+  // Before from_chunk, which leaves causally masked slots alone.
+  void fill_masked(const Tile<T>& tile, T value) {
+    for (int lane = 0; lane < tile.queries; ++lane)
+      if (tile.window(lane).volume() != tensor.format.length)
+        for (int64_t slot = 0; slot < pitch; slot += kLanes<T>)
+          store(slots + lane * pitch + slot, splat(value));
+  }
 
   NATTEN_NOINLINE void to_chunk(const Tile<T>& tile, const Chunk& chunk, T* weights) const {
     std::fill_n(weights, chunk.keys() * tile.queries, T(0));
@@ -43,8 +55,9 @@ class WindowSlots {
   const int64_t pitch;
   T* const slots;
 
-  static int64_t window_volume(const Problem& problem) {
-    return problem.axes[0].kernel * problem.axes[1].kernel * problem.axes[2].kernel;
+  static Rows alone(char* row) {
+    static constexpr int64_t kNoOffset = 0;
+    return {row, &kNoOffset, 1};
   }
 
   // A matrix of one row is contiguous.
@@ -55,7 +68,8 @@ class WindowSlots {
     const int64_t queries = tile.queries, height = problem.axes[1].kernel, width = problem.axes[2].kernel;
     tile.for_each_run(chunk, chunk.box, [&](int lane, int64_t z, int64_t y, Range xs, int64_t index) {
       const Box window = tile.window(lane);
-      T* slot = slots + lane * pitch + ((z - window[0].begin) * height + y - window[1].begin) * width + xs.begin - window[2].begin;
+      T* slot = slots + lane * pitch + ((z - window[0].begin) * height + y - window[1].begin) * width +
+                xs.begin - window[2].begin;
       for (int64_t i = 0; i < xs.size(); ++i) visit(slot[i], index + i * queries);
     });
   }
@@ -67,123 +81,127 @@ class Unfused {
  public:
   static Plan plan_for(const UnfusedParams& params) {
     const bool sums_bias = !params.per_query.data;
-    return {params.problem, params.launch.threads, kMinQueries<T>, row_bytes<T>(params.problem.dim), sums_bias};
+    return {params.problem, params.launch.threads, row_bytes<T>(params.problem.dim), sums_bias};
   }
 
  protected:
   const UnfusedParams& params;
   Tile<T> tile;
+  Lookahead lookahead;
   Tokens per_query, per_key;
   WindowSlots<T> slots;
   T* const weights;
 
   Unfused(const UnfusedParams& params, const Plan& plan, Arena& arena)
-      : params(params), tile(plan.shape), per_query(params.per_query, params.problem.dtype, params.problem.dim, plan),
-        per_key(params.per_key, params.problem.dtype, params.problem.dim, plan), slots(params, plan, arena),
-        weights(arena.take<T>(kChunkKeys * tile.queries)) {}
+      : params(params),
+        tile(plan.shape),
+        lookahead(plan),
+        per_query(params.per_query, params.problem.dtype, params.problem.dim, plan),
+        per_key(params.per_key, params.problem.dtype, params.problem.dim, plan),
+        slots(params, plan, arena),
+        weights(arena.take<T>(kChunkRoom * tile.queries)) {}
 
-  void select(const Task& task) {
+  void start(const Task& task, const Box& tiles, const Task& next) {
+    lookahead.start_task(task, tiles, next);
     for (Tokens* tensor : {&per_query, &per_key, &slots.tensor}) tensor->select(task, task.kv_head);
-  }
-
-  // Calls visit(weights, entries) for each vector of the chunk's weights and its place in `table`.
-  template <typename Visit>
-  void for_each_relative(const RelativeTable<T>& table, const Chunk& chunk, Visit visit) {
-    T* place = weights;
-    for (int64_t z = chunk.box[0].begin; z < chunk.box[0].end; ++z)
-      for (int64_t y = chunk.box[1].begin; y < chunk.box[1].end; ++y) {
-        T* entries = table.row(tile, z, y, chunk.box[2].begin);
-        for (T* end = place + chunk.width * tile.queries; place < end; place += kLanes<T>, entries += kLanes<T>) visit(place, entries);
-      }
   }
 };
 
 template <typename T>
 class Scores : public Unfused<T> {
   using Base = Unfused<T>;
-  using Base::params, Base::tile, Base::per_query, Base::per_key, Base::slots, Base::weights;
+  using Base::params, Base::tile, Base::lookahead, Base::per_query, Base::per_key, Base::slots, Base::weights;
   DotProducts<T> products;
   RelativeTable<T> bias;
 
  public:
-  Scores(const UnfusedParams& params, const Plan& plan, Arena& arena)
-      : Base(params, plan, arena), products(arena, plan, params.problem.dim, 1), bias(arena, plan, params.bias.data) {}
+  static void prepare_results(const UnfusedParams& params) {
+    prefer_huge_pages(params.weights, params.problem, params.problem.heads, window_volume(params.problem));
+  }
 
-  void run(const Task& task) {
-    this->select(task);
-    products.read_keys(per_key, task);
+  Scores(const UnfusedParams& params, const Plan& plan, Arena& arena)
+      : Base(params, plan, arena),
+        products(arena, plan, params.problem.dim, 1),
+        bias(arena, plan, params.bias.data ? params.problem.heads : 0) {}
+
+  void run(const Task& task, const Task& next) {
+    this->start(task, task.own, next);
     bias.read(params.bias, task.kv_head);
-    slots.fill(tile, T(params.masked_value));
-    const bool causal = task.lines[0].causal || task.lines[1].causal || task.lines[2].causal;
-    for_each_tile(task, task.own, tile, [&] {
-      products.read_tile(per_query, tile);
-      if (causal) slots.fill(tile, T(params.masked_value));
-      for_each_chunk(task, tile.keys, [&](const Chunk& chunk) {
-        products.compute(chunk, weights);
-        if (params.bias.data)
-          this->for_each_relative(bias, chunk, [](T* place, const T* entries) { store(place, load(place) + load(entries)); });
-        slots.from_chunk(tile, chunk, weights);
+    for_each_band(task, task.own, tile.shape, [&](const Band& band) {
+      products.read_keys(per_key, task, band.new_keys);
+      for_each_tile(task, band, tile, [&] {
+        lookahead.start_tile(tile, task.kv_head, {&per_query, &slots.tensor}, {&per_key}, {});
+        products.read_tile(per_query, tile);
+        slots.fill_masked(tile, T(params.masked_value));
+        for_each_chunk(task, tile.keys, [&](const Chunk& chunk) {
+          products.compute(tile, chunk, weights, lookahead.queue);
+          if (bias.present()) bias.add_to_chunk(tile, chunk, weights);
+          slots.from_chunk(tile, chunk, weights);
+        });
+        slots.write(tile);
       });
-      slots.write(tile);
     });
   }
 };
 
-// The two weighted sums.
-template <typename T>
-class Weighted : public Unfused<T> {
+// Gathers into the queries or scatters into the keys.
+template <typename T, bool IntoKeys>
+class WeightedSum : public Unfused<T> {
+  using Base = Unfused<T>;
+  using Base::tile, Base::lookahead, Base::per_query, Base::per_key, Base::slots, Base::weights;
+  const Matrix<T> keys, queries;
+
  public:
-  Weighted(const UnfusedParams& params, const Plan& plan, Arena& arena)
-      : Unfused<T>(params, plan, arena), keys(allocate_matrix<T>(arena, plan.key_rows, params.problem.dim)),
+  static void prepare_results(const UnfusedParams& params) {
+    prefer_huge_pages(IntoKeys ? params.per_key : params.per_query, params.problem, params.problem.heads,
+                      params.problem.dim);
+  }
+
+  WeightedSum(const UnfusedParams& params, const Plan& plan, Arena& arena)
+      : Base(params, plan, arena),
+        keys(allocate_matrix<T>(arena, plan.layout.rows, params.problem.dim)),
         queries(allocate_matrix<T>(arena, plan.shape.queries, params.problem.dim)) {}
 
- protected:
-  const Matrix<T> keys, queries;
-};
+  void run(const Task& task, const Task& next) {
+    IntoKeys ? into_keys(task, next) : into_queries(task, next);
+  }
 
-template <typename T>
-class Gather : public Weighted<T> {
-  using Base = Weighted<T>;
-  using Base::tile, Base::per_query, Base::per_key, Base::slots, Base::weights, Base::keys, Base::queries;
-
- public:
-  using Base::Base;
-
-  void run(const Task& task) {
-    this->select(task);
-    const bool finite = per_key.read_keys(task, keys);
-    for_each_tile(task, task.own, tile, [&] {
-      slots.read(tile);
-      queries.clear(0, tile.queries);
-      for_each_chunk(task, tile.keys, [&](const Chunk& chunk) {
-        slots.to_chunk(tile, chunk, weights);
-        gather(tile, chunk, weights, keys, finite, queries);
+ private:
+  void into_queries(const Task& task, const Task& next) {
+    this->start(task, task.own, next);
+    bool finite = true;
+    for_each_band(task, task.own, tile.shape, [&](const Band& band) {
+      finite &= per_key.read_keys(task, band.new_keys, keys);
+      for_each_tile(task, band, tile, [&] {
+        lookahead.start_tile(tile, task.kv_head, {&slots.tensor, &per_query}, {&per_key}, {});
+        slots.read(tile);
+        queries.clear(0, tile.queries);
+        for_each_chunk(task, tile.keys, [&](const Chunk& chunk) {
+          slots.to_chunk(tile, chunk, weights);
+          gather(tile, chunk, weights, keys, finite, queries, lookahead.queue);
+        });
+        per_query.write_tile(tile, queries, T(1));
       });
-      per_query.write_tile(tile, queries, T(1));
     });
   }
-};
 
-template <typename T>
-class Scatter : public Weighted<T> {
-  using Base = Weighted<T>;
-  using Base::tile, Base::per_query, Base::per_key, Base::slots, Base::weights, Base::keys, Base::queries;
-
- public:
-  using Base::Base;
-
-  void run(const Task& task) {
-    this->select(task);
-    clear_block(task, keys);
-    for_each_tile(task, tiles_attending(task, tile.shape), tile, [&] {
-      slots.read(tile);
-      const bool finite = per_query.read_tile(tile, queries);
-      for_each_chunk(task, tile.keys & task.own, [&](const Chunk& chunk) {
-        slots.to_chunk(tile, chunk, weights);
-        scatter(tile, chunk, chunk.box, weights, queries, finite, keys);
+  void into_keys(const Task& task, const Task& next) {
+    const Box tiles = tiles_attending(task, tile.shape);
+    this->start(task, tiles, next);
+    for_each_band(task, tiles, tile.shape, [&](const Band& band) {
+      clear_keys(task, band.new_keys & task.own, keys);
+      for_each_tile(task, band, tile, [&] {
+        lookahead.start_tile(tile, task.kv_head, {&slots.tensor, &per_query}, {}, {&per_key});
+        slots.read(tile);
+        const bool finite = per_query.read_tile(tile, queries);
+        for_each_chunk(task, tile.keys & task.own, [&](const Chunk& chunk) {
+          slots.to_chunk(tile, chunk, weights);
+          scatter(tile, chunk, AttendedRows(tile, chunk, chunk.box), weights, queries, finite, keys,
+                  lookahead.queue);
+        });
       });
+      per_key.write_keys(task, band.finished_keys, keys, T(1));
     });
-    per_key.write_block(task, keys, T(1));
   }
 };
 
@@ -194,20 +212,24 @@ class BiasGradient : public Unfused<T> {
   RelativeTable<T> sums;
 
  public:
-  BiasGradient(const UnfusedParams& params, const Plan& plan, Arena& arena)
-      : Base(params, plan, arena), sums(arena, plan, true) {}
+  static void prepare_results(const UnfusedParams&) {}
 
-  void run(const Task& task, double* bias_sums) {
-    this->select(task);
-    sums.clear();
-    for_each_tile(task, task.own, tile, [&] {
-      slots.read(tile);
-      for_each_chunk(task, tile.keys, [&](const Chunk& chunk) {
-        slots.to_chunk(tile, chunk, weights);
-        this->for_each_relative(sums, chunk, [](const T* place, T* entries) { store(entries, load(entries) + load(place)); });
+  BiasGradient(const UnfusedParams& params, const Plan& plan, Arena& arena)
+      : Base(params, plan, arena), sums(arena, plan, 1) {}
+
+  void run(const Task& task, const Task&, double* bias_sums) {
+    slots.tensor.select(task, task.kv_head);
+    for_each_band(task, task.own, tile.shape, [&](const Band& band) {
+      sums.collect_for(bias_sums + task.kv_head * bias_volume(params.problem));
+      for_each_tile(task, band, tile, [&] {
+        slots.read(tile);
+        for_each_chunk(task, tile.keys, [&](const Chunk& chunk) {
+          slots.to_chunk(tile, chunk, weights);
+          sums.add_chunk(tile, chunk, weights);
+        });
       });
     });
-    sums.add_to(bias_sums + task.kv_head * bias_volume(params.problem));
+    sums.collect_for(nullptr);
   }
 };
 

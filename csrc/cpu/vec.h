@@ -116,20 +116,43 @@ NATTEN_INLINE V multiply_add(V a, V b, V c) {
   return fma(a, b, c);
 }
 
-// Stops the compiler from loading a value again for each of its uses.
+// Makes the compiler put a value in a register, here: it neither moves the step nor repeats a load.
 template <typename V>
 NATTEN_INLINE V in_register(V value) {
 #if (defined(NATTEN_AVX2) || defined(NATTEN_AVX512)) && !defined(NATTEN_EMULATE)
-  asm("" : "+v"(value));
+  asm volatile("" : "+v"(value));
 #endif
   return value;
 }
 
+template <int Value>
+using Constant = std::integral_constant<int, Value>;
+
+// Calls action(Constant<value>()) for a value from 1 to Max.
+template <int Max, typename Action>
+NATTEN_INLINE void with_constant(int value, Action action) {
+  if constexpr (Max == 1) {
+    action(Constant<1>());
+  } else if (value == Max) {
+    action(Constant<Max>());
+  } else {
+    with_constant<Max - 1>(value, action);
+  }
+}
+
+// One bit per lane.
 template <typename T>
-NATTEN_INLINE bool any(Bits<T> bits) {
-  auto all = bits[0];
-  for (int lane = 1; lane < kLanes<T>; ++lane) all |= bits[lane];
-  return all != 0;
+NATTEN_INLINE uint32_t lane_bits(Mask<T> mask) {
+#if defined(NATTEN_AVX512)
+  return sizeof(T) == 4 ? _mm512_movepi32_mask((__m512i)mask) : _mm512_movepi64_mask((__m512i)mask);
+#elif defined(NATTEN_AVX2)
+  return sizeof(T) == 4 ? _mm256_movemask_ps((__m256)mask) : _mm256_movemask_pd((__m256d)mask);
+#else
+  uint32_t bits = 0;
+  NATTEN_UNROLL
+  for (int lane = 0; lane < kLanes<T>; ++lane) bits |= mask[lane] & 1 << lane;
+  return bits;
+#endif
 }
 
 // Lane i of the result is lane Pick::source(i) of a followed by b.

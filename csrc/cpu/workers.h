@@ -3,36 +3,49 @@
 
 #include <atomic>
 #include <cfenv>
+#include <new>
 
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+#endif
 #if !defined(_OPENMP)
 #include <thread>
 #include <vector>
 #endif
 
-#include "rows.h"
+#include "plan.h"
 
 namespace natten {
 
-// Hands out aligned pieces of a buffer. Without a buffer it only adds up their sizes.
+// Hands out aligned pieces of a buffer. Once the buffer is used up it only adds up their sizes.
 class Arena {
  public:
   static constexpr int64_t kAlignment = 128;
 
-  explicit Arena(char* buffer = nullptr) : buffer(buffer) {}
+  explicit Arena(char* buffer = nullptr, int64_t capacity = -1) : buffer(buffer), capacity(capacity) {}
 
   template <typename T>
   T* take(int64_t count) {
-    char* piece = buffer ? buffer + used : nullptr;
-    used += round_up(count * sizeof(T), kAlignment);
-    return reinterpret_cast<T*>(piece);
+    const int64_t start = used, bytes = count * sizeof(T);
+    used += round_up(bytes + kRedZone, kAlignment);
+    if (!fits()) return nullptr;
+#if defined(__SANITIZE_ADDRESS__)
+    ASAN_POISON_MEMORY_REGION(buffer + start + bytes, used - start - bytes);
+#endif
+    return reinterpret_cast<T*>(buffer + start);
   }
 
-  bool has_buffer() const { return buffer; }
+  bool fits() const { return used <= capacity; }
   int64_t size() const { return used; }
 
  private:
+#if defined(__SANITIZE_ADDRESS__)
+  static constexpr int64_t kRedZone = 256;
+#else
+  static constexpr int64_t kRedZone = 0;
+#endif
   char* buffer;
-  int64_t used = 0;
+  int64_t capacity, used = 0;
 };
 
 // Calls work() on up to `threads` threads at once, the caller's among them.
@@ -74,28 +87,38 @@ class Crew {
     const Worker unused(arguments..., measured);
     share = measured.size();
     scratch = workspace.take<char>(share * threads);
+    cursors = workspace.take<Cursor>(threads);
   }
 
   // Calls job(worker, index) once for each index.
   template <typename Job, typename... Arguments>
   void run(int64_t jobs, Job job, const Arguments&... arguments) const {
-    std::atomic<int64_t> next_share{0}, next_job{0};
+    // Each thread goes through its own run of neighbouring jobs, then helps with the others' runs.
+    const auto run_of = [&](int thread) { return Range{0, jobs}.part(thread, threads); };
+    for (int thread = 0; thread < threads; ++thread) new (&cursors[thread]) Cursor{run_of(thread).begin};
+    std::atomic<int> started{0};
     run_on_threads(threads, [&] {
-      Arena arena(scratch + share * next_share++);
+      const int self = started++;
+      Arena arena(scratch + share * self, share);
       Worker worker(arguments..., arena);
-      // Neighbouring jobs share cache lines and keys, so they go out in runs, which shrink towards the end.
-      for (int64_t first = next_job; first < jobs; first = next_job) {
-        const int64_t end = first + 1 + (jobs - first) / (8 * threads);
-        if (!next_job.compare_exchange_weak(first, end)) continue;
-        for (int64_t index = first; index < end; ++index) job(worker, index);
+      for (int turn = 0; turn < threads; ++turn) {
+        const int owner = (self + turn) % threads;
+        const int64_t end = run_of(owner).end;
+        for (int64_t index; cursors[owner].next < end && (index = cursors[owner].next++) < end;)
+          job(worker, index);
       }
     });
   }
 
  private:
+  struct alignas(Arena::kAlignment) Cursor {
+    std::atomic<int64_t> next;
+  };
+
   const int threads;
   int64_t share;
   char* scratch;
+  Cursor* cursors;
 };
 
 }  // namespace natten

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import struct
 import sys
 from collections.abc import Callable
@@ -18,11 +19,10 @@ _DTYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16:
 _KERNELS = ("forward", "backward", "scores", "gather", "scatter", "bias_gradient")
 
 _pack_launch = struct.Struct("QqQ").pack
-_pack_double = struct.Struct("d").pack
-_pack_sizes = struct.Struct("6q").pack
-_pack_axis = struct.Struct("5q").pack
-_pack_view = struct.Struct("Q6q").pack
-_ABSENT = _pack_view(0, 0, 0, 0, 0, 0, 0)
+_pack_view = struct.Struct("Q48s").pack
+_pack_forward = struct.Struct("168sd" + "Q48s" * 6).pack
+_pack_unfused = struct.Struct("168sd").pack
+_ABSENT = _pack_view(0, b"")
 
 
 def find_library(name: str) -> Path | None:
@@ -42,40 +42,37 @@ def open_library(path: Path | str) -> ctypes.CDLL:
     return ctypes.CDLL(str(path))
 
 
+# What follows from sizes and strides is cached: packing it would take longer than a small kernel runs.
 @functools.lru_cache(maxsize=1024)
-def _axes(space: tuple[int, ...], window: Window) -> bytes:
-    axes = [_pack_axis(*axis) for axis in zip(space, *window, strict=True)]
-    return _pack_axis(1, 1, 1, 1, 0) * (3 - len(axes)) + b"".join(axes)
+def _problem(
+    window: Window, dtype: torch.dtype, shape: tuple[int, ...], kv_heads: int, dim: int, value_dim: int
+) -> bytes:
+    axes = [(1, 1, 1, 1, 0)] * (6 - len(shape)) + list(zip(shape[1:-2], *window, strict=True))
+    sizes = (_DTYPES[dtype], shape[0], shape[-2], kv_heads, dim, value_dim)
+    return struct.pack("21q", *sizes, *itertools.chain(*axes))
 
 
-def _problem(window: Window, like: Tensor, kv_heads: int, dim: int, value_dim: int) -> bytes:
-    shape = tuple(like.shape)
-    sizes = _pack_sizes(_DTYPES[like.dtype], shape[0], shape[-2], kv_heads, dim, value_dim)
-    return sizes + _axes(shape[1:-2], window)
+@functools.lru_cache(maxsize=1024)
+def _strides(batch: int, *others: int) -> bytes:
+    """Those of a `[batch, *space, heads, last]` tensor."""
+    return struct.pack("6q", batch, *[0] * (5 - len(others)), *others)
 
 
-def _view(tensor: Tensor) -> bytes:
-    """A `[batch, *space, heads, last]` tensor."""
-    strides = tensor.stride()
-    if len(strides) == 5:
-        return _pack_view(tensor.data_ptr(), strides[0], 0, *strides[1:])
-    if len(strides) == 4:
-        return _pack_view(tensor.data_ptr(), strides[0], 0, 0, *strides[1:])
-    return _pack_view(tensor.data_ptr(), *strides)
+def _bias_strides(bias: Tensor) -> bytes:
+    head, *space = bias.stride()
+    return _strides(0, *space, head, 0)
+
+
+def _view(tensor: Tensor | None) -> bytes:
+    return _ABSENT if tensor is None else _pack_view(tensor.data_ptr(), _strides(*tensor.stride()))
 
 
 def _logsumexp_view(tensor: Tensor | None) -> bytes:
-    if tensor is None:
-        return _ABSENT
-    strides = tensor.stride()
-    return _pack_view(tensor.data_ptr(), strides[0], *(0, 0)[len(strides) - 3 :], *strides[1:], 0)
+    return _ABSENT if tensor is None else _pack_view(tensor.data_ptr(), _strides(*tensor.stride(), 0))
 
 
-def _bias_view(tensor: Tensor | None) -> bytes:
-    if tensor is None:
-        return _ABSENT
-    strides = tensor.stride()
-    return _pack_view(tensor.data_ptr(), 0, *(0, 0)[len(strides) - 2 :], *strides[1:], strides[0], 0)
+def _bias_view(bias: Tensor | None) -> bytes:
+    return _ABSENT if bias is None else _pack_view(bias.data_ptr(), _bias_strides(bias))
 
 
 def _forward_arguments(
@@ -88,18 +85,22 @@ def _forward_arguments(
     output: Tensor,
     logsumexp: Tensor,
 ) -> bytes:
-    value_shape = value.shape
-    return b"".join(
-        (
-            _problem(window, query, value_shape[-2], query.shape[-1], value_shape[-1]),
-            _pack_double(scale),
-            _view(query),
-            _view(key),
-            _view(value),
-            _bias_view(bias),
-            _view(output),
-            _logsumexp_view(logsumexp),
-        )
+    shape, value_shape = query.shape, value.shape
+    return _pack_forward(
+        _problem(window, query.dtype, shape, value_shape[-2], shape[-1], value_shape[-1]),
+        scale,
+        query.data_ptr(),
+        _strides(*query.stride()),
+        key.data_ptr(),
+        _strides(*key.stride()),
+        value.data_ptr(),
+        _strides(*value.stride()),
+        0 if bias is None else bias.data_ptr(),
+        b"" if bias is None else _bias_strides(bias),
+        output.data_ptr(),
+        _strides(*output.stride()),
+        logsumexp.data_ptr(),
+        _strides(*logsumexp.stride(), 0),
     )
 
 
@@ -111,17 +112,9 @@ def _unfused_arguments(
     bias: Tensor | None = None,
     masked_value: float = 0.0,
 ) -> bytes:
-    dim = 1 if per_query is None else per_query.shape[-1]
-    return b"".join(
-        (
-            _problem(window, weights, weights.shape[-2], dim, dim),
-            _pack_double(masked_value),
-            _ABSENT if per_query is None else _view(per_query),
-            _ABSENT if per_key is None else _view(per_key),
-            _view(weights),
-            _bias_view(bias),
-        )
-    )
+    shape, dim = weights.shape, 1 if per_query is None else per_query.shape[-1]
+    header = _pack_unfused(_problem(window, weights.dtype, shape, shape[-2], dim, dim), masked_value)
+    return b"".join((header, _view(per_query), _view(per_key), _view(weights), _bias_view(bias)))
 
 
 class _Kernel(NamedTuple):
