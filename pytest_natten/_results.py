@@ -65,8 +65,8 @@ class Report:
         return f"<Report: {counts}{failed}>"
 
     def __str__(self) -> str:
+        notes = ("" if result.status == "failed" else result.message for result in self.results)
         rows = [
-            f"{result.status:8}{result.check:22}{'' if result.status == 'failed' else result.message}".rstrip()
-            for result in self.results
+            f"{r.status:8}{r.check:22}{note}".rstrip() for r, note in zip(self.results, notes, strict=True)
         ]
         return "\n\n".join(["\n".join(rows), *(result.message for result in self.failures)])

@@ -5,15 +5,17 @@ sensitivity: how far the expected result moves when the inputs move by a roundin
 ties, kinks, thresholds and ill-conditioned inputs, and nothing else.
 """
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..inputs.build import Impossible
 from ..inputs.call import Call, is_inexact
 from ..inputs.values import FloatDomain, keep_structure, noise
-from ..inputs.variations import Resize
+from ..inputs.variations import Fill
 from .backward import GRADIENT, backward_of, run_both_ways
 from .case import Case, Values
 from .errors import OpError, Skip
@@ -22,6 +24,7 @@ RELATIVE_TOLERANCE = {torch.float64: 1e-9, torch.float32: 3e-5, torch.float16: 2
 _TF32_TOLERANCE = 2e-3  # GPU kernels may multiply float32 at this precision
 _SENSITIVITY_MARGIN = 4
 _TRIALS = 8
+_LONGEST_CREDITED = 8192  # a longer sum is expected to be blocked, or pairwise
 
 
 class Difference(NamedTuple):
@@ -30,6 +33,7 @@ class Difference(NamedTuple):
     actual: Any
     expected: Any
     allowed: float = 0.0  # an absolute tolerance that a correct result meets
+    wrong: Tensor | None = None  # which elements
 
 
 def _numbers(value: Any) -> Tensor | None:
@@ -87,10 +91,15 @@ def precision_of(case: Case) -> torch.dtype:
     return case.once("precision", compute)
 
 
+def longest_axis(case: Case) -> int:
+    lengths = (size for tensor in case.call.tensors.values() for size in tensor.shape)
+    return case.once("longest axis", lambda: min(max(lengths, default=0), _LONGEST_CREDITED))
+
+
 def relative_tolerance(case: Case, dtype: torch.dtype) -> float:
     if dtype == torch.float32 and case.op.device.type != "cpu":
         return _TF32_TOLERANCE
-    longest = max((change.size for change in case.variation.of(Resize)), default=0)
+    longest = longest_axis(case)
     # Adding terms one by one in float32 is sound, and loses this much.
     summation = (
         longest * torch.finfo(torch.promote_types(dtype, torch.float32)).eps / 4 if dtype.itemsize > 1 else 0
@@ -132,6 +141,7 @@ class Comparison:
         around: Call | None = None,
         precision: torch.dtype = torch.float64,
         against_truth: bool = False,
+        measured: bool = True,
     ) -> None:
         self._case, self._expected, self._around, self._against_truth = case, expected, around, against_truth
         self._recompute = recompute or self._run_op
@@ -139,15 +149,18 @@ class Comparison:
             precision_of(case) if precision == torch.float64 else coarsest([precision_of(case), precision])
         )
         self._trials: list[Values] = []
+        self._trial_count = _TRIALS if measured else 0
 
     def _run_op(self, call: Call) -> Values:
         labels = [label.removeprefix(GRADIENT) for label in self._expected if label.startswith(GRADIENT)]
         return run_both_ways(self._case, call, labels)
 
     def _nearby(self, dtype: torch.dtype) -> Iterator[Values]:
-        size = torch.finfo(dtype).eps * (1 if dtype.itemsize <= 2 else 16)
-        for trial in range(_TRIALS):
+        for trial in range(self._trial_count):
             if trial == len(self._trials):
+                # Random moves average out along a long axis, while the rounding of its sum adds up.
+                roundings = max(16, 2 * longest_axis(self._case)) if trial >= 2 else 16
+                size = torch.finfo(dtype).eps * (1 if dtype.itemsize <= 2 else roundings)
                 try:
                     call = nudged(self._case, self._around or self._case.call.dense(), size, trial)
                     self._trials.append(self._recompute(call))
@@ -165,8 +178,8 @@ class Comparison:
         return None
 
     def _compare(self, label: str, actual_value: Any, expected_value: Any, rounded: Any) -> Difference | None:
-        def differ(detail: str, allowed: float = 0.0) -> Difference:
-            return Difference(label, detail, actual_value, expected_value, allowed)
+        def differ(detail: str, allowed: float = 0.0, wrong: Tensor | None = None) -> Difference:
+            return Difference(label, detail, actual_value, expected_value, allowed, wrong)
 
         actual, expected = _numbers(actual_value), _numbers(expected_value)
         if actual is None or expected is None:
@@ -229,8 +242,10 @@ class Comparison:
         bound = float(allowed.flatten()[worst])
         return differ(
             f"{int(wrong.sum())} of {wrong.numel()} elements differ; the worst, at {index}, is "
-            f"{got.flatten()[worst].item():.7g} against {due.flatten()[worst].item():.7g} (tolerance {bound:.2g})",
+            f"{got.flatten()[worst].item():.7g} against {due.flatten()[worst].item():.7g} "
+            f"(tolerance {bound:.2g})",
             bound,
+            wrong,
         )
 
     @staticmethod
@@ -262,6 +277,23 @@ class Comparison:
         default = RELATIVE_TOLERANCE.get(dtype, 0.0)
         binding = by_dtype or torch.finfo(dtype).eps <= torch.finfo(first).eps
         return default if rtol is None else rtol, default if atol is None else atol, binding
+
+
+def systematic(case: Case, find: Callable[[Case], Difference | None]) -> Difference | None:
+    """What `find` finds, if it affects many elements, or the same ones with other values.
+
+    A sound formula cancels badly at a few values in a narrow dtype. A fault belongs to positions.
+    """
+    first = find(case)
+    if first is None or first.wrong is None:
+        return first
+    with contextlib.suppress(Impossible, OpError, Skip):
+        second = find(case.varied(case.variation.plus(Fill(case.variation.pattern or "random", 1))))
+        if second is None or second.wrong is None or second.wrong.shape != first.wrong.shape:
+            return None
+        widespread = min(first.wrong.double().mean(), second.wrong.double().mean()) >= 0.25
+        return first if widespread or 2 * (first.wrong & second.wrong).sum() >= first.wrong.sum() else None
+    return first
 
 
 def first_difference(case: Case, actual: Values, expected: Values) -> Difference | None:

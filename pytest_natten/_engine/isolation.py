@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import faulthandler
 import gc
+import math
 import mmap
 import multiprocessing
 import os
@@ -17,7 +18,7 @@ import threading
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -27,6 +28,9 @@ _HEADER = struct.Struct("dq")  # the step's deadline, and the length of its pick
 _BOARD_BYTES = 1 << 20
 _POLL_SECONDS = 0.05
 _PR_SET_PDEATHSIG = 1
+
+
+Handler = Callable[["Link", Any], None]
 
 
 class Death(NamedTuple):
@@ -71,28 +75,29 @@ class Link:
         self._post("question", question)
         return pickle.loads(self._connection.recv_bytes())
 
-    def run(self, task: Callable[["Link"], None]) -> None:
-        with contextlib.suppress(Abandoned):
-            try:
-                task(self)
-            except Exception:
-                self._post("error", traceback.format_exc())
-            else:
-                self._post("done", None)
+    def serve(self, handle: Handler) -> None:
+        with contextlib.suppress(Abandoned, EOFError, OSError):
+            while (job := pickle.loads(self._connection.recv_bytes())) is not None:
+                try:
+                    handle(self, job)
+                except Exception:
+                    self._post("error", traceback.format_exc())
+                else:
+                    self._post("done", None)
 
 
 class _Thread:
     """No protection from a crash. A thread that hangs is left behind."""
 
-    def __init__(self, link: Link, task: Callable[[Link], None]) -> None:
+    def __init__(self, link: Link, handle: Handler) -> None:
         self._link = link
-        self._thread = threading.Thread(target=link.run, args=(task,), daemon=True)
+        self._thread = threading.Thread(target=link.serve, args=(handle,), daemon=True)
         self._thread.start()
 
     def ending(self) -> str | None:
         return None if self._thread.is_alive() else "a call of sys.exit"
 
-    def added_mebibytes(self) -> float:
+    def resident_mebibytes(self) -> float:
         return 0
 
     def frame(self, alive: bool) -> tuple[str, int] | None:
@@ -103,28 +108,20 @@ class _Thread:
         self._thread.join(0.2)
 
 
-def _resident_mebibytes(pid: int) -> float:
-    try:
-        return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * mmap.PAGESIZE / 2**20
-    except (OSError, IndexError):
-        return 0
-
-
 class _Fork:
-    def __init__(self, link: Link, task: Callable[[Link], None], dump: IO[bytes]) -> None:
-        self._dump = dump
+    def __init__(self, link: Link, handle: Handler, dump: IO[bytes], output: IO[bytes]) -> None:
+        self._dump, self._output = dump, output
         self._status: int | None = None
-        self._resident_at_start = _resident_mebibytes(os.getpid())
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # about threads; see _child
             self._pid = os.fork()
         if self._pid == 0:
             try:
-                self._child(link, task)
+                self._child(link, handle)
             finally:
                 os._exit(0)
 
-    def _child(self, link: Link, task: Callable[[Link], None]) -> None:
+    def _child(self, link: Link, handle: Handler) -> None:
         import resource
 
         os.setpgid(0, 0)  # so that compilers it starts end with it
@@ -132,6 +129,10 @@ class _Fork:
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        # A kernel that prints would do so thousands of times. Only its last words are of interest.
+        for descriptor in (1, 2):
+            os.dup2(self._output.fileno(), descriptor)
+        sys.stdout = sys.stderr = open(2, "w", buffering=1, errors="replace", closefd=False)  # noqa: SIM115
         faulthandler.enable(self._dump, all_threads=False)
         faulthandler.register(signal.SIGUSR1, self._dump, all_threads=True)
         gc.freeze()  # a collection would copy every page of the parent's heap
@@ -140,7 +141,7 @@ class _Fork:
 
         def work() -> None:
             torch.set_num_threads(threads)
-            link.run(task)
+            link.serve(handle)
 
         thread = threading.Thread(target=work)
         thread.start()
@@ -152,12 +153,18 @@ class _Fork:
             if pid == 0:
                 return None
             self._status = os.waitstatus_to_exitcode(status)
+        self._output.seek(max(self._output.seek(0, os.SEEK_END) - 300, 0))
+        printed = self._output.read().decode(errors="replace").strip().splitlines()[-2:]
+        last_words = "".join(f"\nlast output: {line}" for line in printed)
         if self._status >= 0:
-            return f"exit status {self._status}"
-        return f"{signal.Signals(-self._status).name} ({signal.strsignal(-self._status)})"
+            return f"exit status {self._status}{last_words}"
+        return f"{signal.Signals(-self._status).name} ({signal.strsignal(-self._status)}){last_words}"
 
-    def added_mebibytes(self) -> float:
-        return _resident_mebibytes(self._pid) - self._resident_at_start
+    def resident_mebibytes(self) -> float:
+        try:
+            return int(Path(f"/proc/{self._pid}/statm").read_text().split()[1]) * mmap.PAGESIZE / 2**20
+        except (OSError, IndexError):
+            return 0
 
     def frame(self, alive: bool) -> tuple[str, int] | None:
         if alive:
@@ -186,38 +193,45 @@ def is_users_file(file: str) -> bool:
     return not (file.startswith(ours) or standard)
 
 
-@contextlib.contextmanager
-def _started(task: Callable[[Link], None], fork: bool) -> Iterator[tuple[_Fork | _Thread, Any, mmap.mmap]]:
-    ours, theirs = multiprocessing.Pipe()
-    board = mmap.mmap(-1, _BOARD_BYTES)
-    with ours, theirs, tempfile.TemporaryFile() as dump:
-        link = Link(theirs, board)
-        link.announce(None, float("inf"))
-        worker = _Fork(link, task, dump) if fork else _Thread(link, task)
-        try:
-            yield worker, ours, board
-        finally:
-            worker.stop()
+class Worker:
+    """A process or thread that does jobs one by one, and keeps what it has computed between them."""
 
+    def __init__(self, handle: Handler, *, fork: bool) -> None:
+        with contextlib.ExitStack() as stack:
+            self._connection, theirs = (stack.enter_context(end) for end in multiprocessing.Pipe())
+            self._board = mmap.mmap(-1, _BOARD_BYTES)
+            self._link = Link(theirs, self._board)
+            if fork:
+                dump, output = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(2))
+            self._runner = _Fork(self._link, handle, dump, output) if fork else _Thread(self._link, handle)
+            stack.callback(self._runner.stop)
+            stack.callback(self._send, None)
+            self._resources = stack.pop_all()
 
-def supervise(
-    task: Callable[[Link], None],
-    receive: Callable[[Any], None],
-    *,
-    fork: bool,
-    memory_limit: float,
-    answer: Callable[[Any], Any] = lambda question: None,
-) -> Death | None:
-    """Run `task`, passing what it sends to `receive`. Returns how it died, or None if it finished."""
-    with _started(task, fork) as (worker, connection, board):
+    def close(self) -> None:
+        self._resources.close()
 
-        def death(kind: str, text: str) -> Death:
-            step = pickle.loads(board[_HEADER.size : _HEADER.size + _HEADER.unpack_from(board)[1]])
-            return Death(kind, text, step, worker.frame(alive=kind != "crash"))
+    def _send(self, content: Any) -> None:
+        self._connection.send_bytes(pickle.dumps(content))
 
+    def _death(self, kind: str, text: str) -> Death:
+        step = pickle.loads(self._board[_HEADER.size : _HEADER.size + _HEADER.unpack_from(self._board)[1]])
+        return Death(kind, text, step, self._runner.frame(alive=kind != "crash"))
+
+    def do(
+        self,
+        job: Any,
+        receive: Callable[[Any], None],
+        answer: Callable[[Any], Any] = lambda question: None,
+        memory_limit: float = math.inf,
+    ) -> Death | None:
+        """Pass what the job sends to `receive`. Returns how the worker died, or None if it finished."""
+        self._link.announce(None, math.inf)
+        resident_limit = self._runner.resident_mebibytes() + memory_limit
+        self._send(job)
         while True:
-            if connection.poll(_POLL_SECONDS):
-                kind, content = pickle.loads(connection.recv_bytes())
+            if self._connection.poll(_POLL_SECONDS):
+                kind, content = pickle.loads(self._connection.recv_bytes())
                 if kind == "done":
                     return None
                 if kind == "error":
@@ -225,11 +239,15 @@ def supervise(
                 if kind == "item":
                     receive(content)
                 else:
-                    connection.send_bytes(pickle.dumps(answer(content)))
-            elif ending := worker.ending():
-                if not connection.poll():
-                    return death("crash", f"the process ended with {ending}")
-            elif time.monotonic() > _HEADER.unpack_from(board)[0]:
-                return death("hang", "the call did not return in time")
-            elif worker.added_mebibytes() > memory_limit:
-                return death("memory", f"the call took more than the memory limit of {memory_limit:g} MiB")
+                    reply = answer(content)
+                    self._board[:8] = struct.pack("d", math.inf)  # the wait for us was not the step's time
+                    self._send(reply)
+            elif ending := self._runner.ending():
+                if not self._connection.poll():
+                    return self._death("crash", f"the process ended with {ending}")
+            elif time.monotonic() > _HEADER.unpack_from(self._board)[0]:
+                return self._death("hang", "the call did not return in time")
+            elif self._runner.resident_mebibytes() > resident_limit:
+                return self._death(
+                    "memory", f"the call took more than the memory limit of {memory_limit:g} MiB"
+                )

@@ -12,7 +12,7 @@ from .case import Case
 
 
 def model_source(case: Case) -> tuple[str, dict[str, Any]]:
-    """Source, and the names it needs. Literals stay constants under dynamic shapes, as they do in users' code."""
+    """Source, and the names it needs. Literals stay constants under dynamic shapes, as in users' code."""
     tensors = {label: f"tensor{index}" for index, label in enumerate(case.call.all_tensors)}
     names: dict[str, Any] = {"torch": torch, "op": case.function}
 

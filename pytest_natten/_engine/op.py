@@ -1,6 +1,7 @@
 """The op under test, as one worker sees it."""
 
 import contextlib
+import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -56,14 +57,17 @@ class Learned(NamedTuple):
 
 
 class Op:
-    def __init__(self, subject: Subject, link: Link, journal: Callable[[Step], None] | None = None) -> None:
+    def __init__(
+        self, subject: Subject, link: Link, journal: Callable[["Op", Step], None] | None = None
+    ) -> None:
         self.subject, self.link = subject, link
         self.spec, self.settings, self.device = subject.spec, subject.settings, subject.device
         self.leaked: dict[str, tuple[Any, Any]] = {}  # the settings that the last call changed
         self.slowest_call = 0.0
         self.found_graph_break = False  # Dynamo then holds code that would hide the same break
         self.shrinking = False  # a failure is being made smaller, so checks take no short cuts
-        self.deadline = float("inf")  # of the running check
+        self.time_limit = subject.settings.timeout  # of the running check
+        self.started = time.monotonic()
         self._journal = journal
         self._steps: list[tuple[Step, float]] = []
         self._cache: dict[object, Any] = {}
@@ -83,6 +87,10 @@ class Op:
         return known[key]
 
     @property
+    def out_of_time(self) -> bool:
+        return time.monotonic() - self.started > self.time_limit
+
+    @property
     def call_seconds(self) -> float:
         return max(_LEAST_CALL_SECONDS, self.settings.timeout / 6, 50 * self.slowest_call)
 
@@ -100,14 +108,14 @@ class Op:
             yield
         finally:
             self._steps.pop()
-            if self._steps:
+            if self._steps and not isinstance(sys.exc_info()[1], SystemExit):  # which ends the worker here
                 self._announce()
 
     def _announce(self) -> None:
         step, seconds = self._steps[-1]
-        self.link.announce(step, min(time.monotonic() + seconds, self.deadline))
+        self.link.announce(step, time.monotonic() + min(seconds, self.time_limit))
         if self._journal:
-            self._journal(step)
+            self._journal(self, step)
 
     def invoke(self, function: Callable[[], T], where: str = "the op", seed: int = 0) -> T:
         """Run the user's code from a known random state, and undo what it does to global settings."""

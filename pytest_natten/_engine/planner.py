@@ -4,7 +4,7 @@ import contextlib
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from ..inputs.build import Impossible
 from ..inputs.call import is_plain
 from ..inputs.plan import Plan
 from ..inputs.shapes import SizeGroup
+from ..inputs.values import NON_FINITE
 from ..inputs.variations import LONG, Change, Fill, Overload, Relayout, Resize, Variation
 from .case import Case, Values, frozen, output_values
 from .errors import Fatal, OpError, Skip, is_aliasing_error
@@ -42,8 +43,17 @@ class _Prober:
     def refuses(self, change: Change) -> bool:
         return works(self._root, self._root.variation.plus(change)) is False
 
+    def resizes_a_result(self, change: Change) -> bool:
+        def shapes(case: Case) -> list[torch.Size]:
+            return [value.shape for value in case.eager.values.values() if is_plain(value)]
+
+        variation = self._root.variation.plus(change)
+        return not works(self._root, variation) or shapes(self._root.varied(variation)) != shapes(self._root)
+
     def accepts(self, *changes: Change, guarded: Sequence[str] | None = None, crash: bool = False) -> bool:
         variation = self._root.variation.plus(*changes)
+        if self._op.out_of_time:
+            return False
         if any(death.kind == "hang" for death in self._op.subject.deaths.values()):
             return crash  # every further one would cost as long
         try:
@@ -105,14 +115,14 @@ def works(root: Case, variation: Variation) -> bool | None:
         return None
 
 
-def _has_died(root: Case) -> bool:
-    return any(step.phase == "eager" for step in root.op.subject.deaths)
+def _must_stop(root: Case) -> bool:
+    return root.op.out_of_time or any(step.phase == "eager" for step in root.op.subject.deaths)
 
 
 def _shrunk(root: Case, groups: Sequence[SizeGroup]) -> Variation:
     base = root.variation
     for group in sorted(groups, reverse=True):
-        if root.varied(base).call.elements <= _SMALL_ELEMENTS or _has_died(root):
+        if root.varied(base).call.elements <= _SMALL_ELEMENTS or _must_stop(root):
             break
         smaller = (base.plus(Resize(group, size)) for size in (4, 8, 16, 32, 64, 128) if size < group.size)
         base = next((variation for variation in smaller if works(root, variation)), base)
@@ -124,7 +134,7 @@ def _other_overloads(root: Case) -> list[Overload]:
     if not isinstance(packet, ops.OpOverloadPacket) or root.overload is None:
         return []
     others = (Overload(ops.name_of(other)) for other in ops.overloads(packet) if other != root.overload)
-    return [change for change in others if works(root, root.variation.plus(change)) or _has_died(root)]
+    return [change for change in others if works(root, root.variation.plus(change)) or _must_stop(root)]
 
 
 def _make_plan(root: Case) -> Plan:
@@ -132,14 +142,12 @@ def _make_plan(root: Case) -> Plan:
     groups = (
         list(sample.declared_sizes.groups) if sample.declared_sizes else infer.size_groups(prober, sample)
     )
-    plan = Plan(
-        _shrunk(root, groups), groups, infer.argument_changes(prober, sample, groups), _other_overloads(root)
-    )
+    base = _shrunk(root, groups)
+    plan = Plan(base, base, groups, infer.argument_changes(prober, sample, groups), _other_overloads(root))
     plan.list_tensor_changes(sample, root.eager.written, root.op.spec.dtypes)
-    plan.odd = plan.base
     for options in plan.odd_sizes():
         accepted = (
-            plan.odd.plus(c) for c in options if not _has_died(root) and works(root, plan.odd.plus(c))
+            plan.odd.plus(c) for c in options if not _must_stop(root) and works(root, plan.odd.plus(c))
         )
         plan.odd = next(accepted, plan.odd)
     return plan
@@ -159,7 +167,7 @@ def _long_sizes(root: Case) -> list[Variation]:
             tries = (
                 plan.base.plus(Resize(group, n), Fill("positive")) for n in (size, size // 256 * 256 + 256)
             )
-            variation = next((v for v in tries if not _has_died(root) and works(root, v)), None)
+            variation = next((v for v in tries if not _must_stop(root) and works(root, v)), None)
             if variation is None:
                 break
             longest = next(change.size for change in variation.of(Resize) if change.group == group)
@@ -189,7 +197,7 @@ def fuzzed(root: Case, share: int = 1) -> list[Variation]:
         found = []
         for draw in subject.draws:
             variation = plan.fuzzed(draw, list(root.call.tensors))
-            if not _has_died(root) and works(root, variation) is False:
+            if not _must_stop(root) and works(root, variation) is False:
                 # Leave out what the op refuses on its own, so that the rest is still tried together.
                 refused = [c for c in variation.changes if works(root, plan.base.plus(c)) is False]
                 variation = plan.base.plus(*variation.minus(*refused).changes)
@@ -199,16 +207,17 @@ def fuzzed(root: Case, share: int = 1) -> list[Variation]:
     return root.once("fuzzed", compute)[: len(subject.draws) // share]
 
 
-def sample_only(root: Case) -> list[Variation]:
-    return []
-
-
 def core(root: Case) -> list[Variation]:
-    return [*plan_of(root).core(), *fuzzed(root, 4)]
+    return root.once("core", lambda: [*plan_of(root).core(), *fuzzed(root, 4)])
 
 
 def sweep(root: Case) -> list[Variation]:
-    return [*plan_of(root).core(), *plan_of(root).sweep(), *fuzzed(root)]
+    return root.once("sweep", lambda: [*core(root), *plan_of(root).sweep(), *fuzzed(root)])
+
+
+def with_non_finite(inputs: Inputs) -> Inputs:
+    """For checks that look at no value: implementations rightly differ on NaN and infinity."""
+    return lambda root: [*inputs(root), plan_of(root).base.plus(Fill(NON_FINITE))]
 
 
 def long_axes(root: Case) -> list[Variation]:
@@ -232,13 +241,14 @@ def favouring(*kinds: str, layouts: Sequence[str] = ()) -> Inputs:
     return inputs
 
 
-def python_path(case: Case, run: Callable[[], Any]) -> frozenset[tuple[str, int]]:
-    """The user's lines that `run` executes outside of any kernel: the lines that Dynamo would trace."""
-    lines: set[tuple[str, int]] = set()
+def python_path(case: Case, run: Callable[[], Any]) -> frozenset[object]:
+    """The user's bytecode that `run` executes outside of any kernel: what Dynamo would trace."""
+    steps: set[tuple[CodeType, int]] = set()
     depth = 0
 
     def in_wrapper(frame: FrameType, event: str, arg: Any) -> Any:
-        lines.add((frame.f_code.co_filename, frame.f_lineno))
+        frame.f_trace_opcodes = True  # one line can hold several branches
+        steps.add((frame.f_code, frame.f_lasti))
         return in_wrapper
 
     def in_dispatcher(frame: FrameType, event: str, arg: Any) -> Any:
@@ -263,13 +273,13 @@ def python_path(case: Case, run: Callable[[], Any]) -> frozenset[tuple[str, int]
 
     with contextlib.suppress(OpError):
         case.op.invoke(traced)
-    return frozenset(lines)
+    return frozenset(steps)
 
 
 def new_paths(root: Case) -> list[Variation]:
     """Compiling is costly: only the inputs that take a wrapper down new lines, and a few random ones."""
 
-    def path(case: Case) -> frozenset[tuple[str, int]]:
+    def path(case: Case) -> frozenset[object]:
         call = case.call.copy()
         return python_path(case, lambda: call.apply(case.function))
 
@@ -277,7 +287,7 @@ def new_paths(root: Case) -> list[Variation]:
         seen = path(root)
         for variation in sweep(root) if seen else ():
             if (
-                not _has_died(root)
+                not _must_stop(root)
                 and works(root, variation)
                 and (lines := path(root.varied(variation))) - seen
             ):

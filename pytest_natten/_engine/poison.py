@@ -39,7 +39,7 @@ def _elements(storage: torch.UntypedStorage, tensor: Tensor, offset: int) -> Ten
     ]
     strides = [stride * tensor.itemsize for stride in tensor.stride()]
     empty = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-    return empty.set_(storage, offset * tensor.itemsize, [*shape, tensor.itemsize], [*strides, 1])  # type: ignore[call-overload]
+    return empty.set_(storage, offset * tensor.itemsize, [*shape, tensor.itemsize], [*strides, 1])
 
 
 class Guarded:

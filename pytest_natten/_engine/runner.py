@@ -21,14 +21,14 @@ from ..checks import registry
 from ..checks.registry import Check
 from ..inputs import fuzz
 from ..inputs.samples import BoundSample
-from ..inputs.variations import KINDS, Overload
+from ..inputs.variations import KINDS
 from ..meters.graph_breaks import pause_gate
 from . import state
 from .case import Case
-from .isolation import Death, Link, can_fork, supervise
+from .isolation import Death, Link, Worker, can_fork
 from .op import Learned, Op, Step, Subject
 from .warmup import warm_up
-from .worker import CheckRun, ignore_folder
+from .worker import CheckRun, ignore_folder, unplaced
 
 _MAX_DEATHS = 40  # for one check; more means that they do not depend on the input
 
@@ -83,7 +83,10 @@ class Selection:
 
     def finish(self, result: Result) -> Result:
         if result.status == "skipped" and result.check in self.required and result.check not in self.left_out:
-            message = f"{result.op} failed {result.check}: the check is required, and was skipped because {result.message}"
+            message = (
+                f"{result.op} failed {result.check}: the check is required, and was skipped because "
+                f"{result.message}"
+            )
             return replace(result, status="failed", message=message)
         return result
 
@@ -105,108 +108,119 @@ class _Journal:
     """Without a fork, a crash ends the session. This leaves the input that caused it on disk."""
 
     def __init__(self, subject: Subject) -> None:
-        self.path = subject.settings.repro_dir / f"last-input-{os.getpid()}.pt"
-        self.op: Op | None = None
+        self._subject = subject
+        self._path = subject.settings.repro_dir / f"last-input-{os.getpid()}.pt"
         self._written: object = None
 
-    def __call__(self, step: Step) -> None:
-        if (
-            self.op is None
-            or step.variation is None
-            or step.variation == self._written
-            or step.variation.of(Overload)
-        ):
+    def __call__(self, op: Op, step: Step) -> None:
+        if step.variation is None or step.variation == self._written:
             return
         self._written = step.variation
         with contextlib.suppress(Exception):  # a read-only folder, or an argument that cannot be saved
-            args, kwargs = Case.of(self.op, step.variation).call.split()
+            args, kwargs = Case.of(op, step.variation).call.split()
             data = io.BytesIO()
             torch.save(
-                {
-                    "version": 1,
-                    "op": self.op.subject.name,
-                    "step": step.phase,
-                    "args": args,
-                    "kwargs": kwargs,
-                },
+                {"version": 1, "op": op.subject.name, "step": step.phase, "args": args, "kwargs": kwargs},
                 data,
             )
-            write_atomically(self.path, data.getvalue(), durable=False)
-            ignore_folder(self.path.parent)
+            write_atomically(self._path, data.getvalue(), durable=False)
+            ignore_folder(self._path.parent)
+
+    @contextlib.contextmanager
+    def protecting(self) -> Iterator[None]:
+        """Around a check that runs in this process."""
+        self._written = None
+        with (
+            _quiet(),
+            contextlib.redirect_stderr(io.StringIO()),
+            state.generators_preserved(self._subject.device),
+        ):
+            yield
+        with contextlib.suppress(OSError):
+            self._path.unlink()
 
 
-def _forks(subject: Subject) -> bool:
-    return subject.settings.isolation == "fork" or (
-        subject.settings.isolation == "auto" and can_fork(subject.device)
-    )
+class Runner:
+    """Runs one subject's checks. Its worker lives from one check to the next, and shares their runs."""
 
+    def __init__(self, subject: Subject, selection: Selection) -> None:
+        self.subject, self._selection = subject, selection
+        isolation = subject.settings.isolation
+        self._forks = isolation == "fork" or (isolation == "auto" and can_fork(subject.device))
+        self._journal = None if self._forks else _Journal(subject)
+        self._worker: Worker | None = None
 
-def _in_worker(subject: Subject, work: Callable[[Op], None], receive: Callable[[Any], None]) -> Death | None:
-    limit = subject.settings.memory_limit
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
+        self._worker = None
 
-    def in_new_process(job: Callable[[Op], Any]) -> Any:
+    def _new_worker(self) -> Worker:
+        active = frozenset(check.name for check in self._selection.checks) - set(self._selection.left_out)
+        checks = {check.name: check for check in self._selection.checks}
+        op: Op | None = None
+
+        def handle(link: Link, job: str | Callable[[Op], Any]) -> None:
+            nonlocal op
+            op = op or Op(self.subject, link, self._journal)
+            with _quiet() if self._forks else contextlib.nullcontext():
+                link.send(CheckRun(op, checks[job], active).run() if isinstance(job, str) else job(op))
+
+        return Worker(handle, fork=self._forks)
+
+    def _in_new_process(self, job: Callable[[Op], Any]) -> Any:
         answers: list[Any] = []
-        _in_worker(subject, lambda op: op.link.send(job(op)), answers.append)
+        if self._forks:
+            with contextlib.closing(self._new_worker()) as worker:
+                worker.do(job, answers.append, memory_limit=self.subject.settings.memory_limit)
         return answers[-1] if answers else None
 
-    def forked(link: Link) -> None:
-        with _quiet():
-            work(Op(subject, link))
+    def _attempt(self, check: Check) -> Result | Death:
+        results: list[Result] = []
 
-    if _forks(subject):
-        return supervise(forked, receive, fork=True, memory_limit=limit, answer=in_new_process)
-    journal = _Journal(subject)
+        def receive(item: Result | Learned) -> None:
+            if isinstance(item, Learned):
+                getattr(self.subject, item.attribute)[item.key] = item.value
+            else:
+                results.append(item)
 
-    def threaded(link: Link) -> None:
-        journal.op = Op(subject, link, journal)
-        work(journal.op)
-
-    with _quiet(), state.generators_preserved(subject.device):
-        death = supervise(threaded, receive, fork=False, memory_limit=limit)
-    with contextlib.suppress(OSError):
-        journal.path.unlink()
-    return death
-
-
-def run_checks(
-    subject: Subject,
-    selection: Selection,
-    only: Collection[Check] | None = None,
-    progress: Callable[[Result], None] = lambda result: None,
-) -> list[Result]:
-    """One result for each check of the selection, or for those in `only`."""
-    checks = list(selection.checks if only is None else only)
-    results: dict[str, Result] = {}
-    active = frozenset(check.name for check in selection.checks) - set(selection.left_out)
-
-    def receive(item: Result | Learned) -> None:
-        if isinstance(item, Learned):
-            getattr(subject, item.attribute)[item.key] = item.value
-        else:
-            results[item.check] = selection.finish(item)
-            progress(results[item.check])
-
-    def work(op: Op) -> None:
-        for check in [check for check in checks if check.name not in results]:
-            op.link.send(CheckRun(op, check, active).run())
-
-    for check in checks:
-        if check.name in selection.left_out:
-            receive(
-                Result(
-                    subject.name, check.name, "skipped", selection.left_out[check.name], str(subject.device)
+        self._worker = self._worker or self._new_worker()
+        try:
+            with self._journal.protecting() if self._journal else contextlib.nullcontext():
+                death = self._worker.do(
+                    check.name, receive, self._in_new_process, self.subject.settings.memory_limit
                 )
-            )
-    if _forks(subject):
-        warm_up(check.name for check in checks if check.name not in results)
-    deaths_in_a_row, finished = 0, 0
-    while len(results) < len(checks):
-        death = _in_worker(subject, work, receive)
-        deaths_in_a_row, finished = deaths_in_a_row + 1 if len(results) == finished else 1, len(results)
-        if death and (death.step is None or death.step in subject.deaths or deaths_in_a_row > _MAX_DEATHS):
-            check = next(check for check in checks if check.name not in results)
-            message = f"{subject.name} failed {check.name}: {death.text}, and not at the same input twice"
-            receive(Result(subject.name, check.name, "failed", message, str(subject.device)))
-        elif death:
-            subject.deaths[death.step] = death
-    return [results[check.name] for check in checks]
+        except BaseException:
+            self.close()
+            raise
+        if death:
+            self.close()
+        return death or results[0]
+
+    def _result(self, check: Check) -> Result:
+        name, device = self.subject.name, str(self.subject.device)
+        if check.name in self._selection.left_out:
+            return Result(name, check.name, "skipped", self._selection.left_out[check.name], device)
+        for _ in range(_MAX_DEATHS):
+            outcome = self._attempt(check)
+            if isinstance(outcome, Result):
+                return outcome
+            if outcome.step is None or outcome.step in self.subject.deaths:
+                break
+            self.subject.deaths[outcome.step] = outcome
+        assert isinstance(outcome, Death)
+        return Result(name, check.name, "failed", f"{name} failed {check.name}: {unplaced(outcome)}", device)
+
+    def run(self, checks: Collection[Check] | None = None) -> list[Result]:
+        """One result for each of these checks; by default, of the whole selection."""
+        checks = self._selection.checks if checks is None else checks
+        if self._forks and warm_up(
+            check.name for check in checks if check.name not in self._selection.left_out
+        ):
+            self.close()  # so that the next worker inherits it
+        return [self._selection.finish(self._result(check)) for check in checks]
+
+
+def run_checks(subject: Subject, selection: Selection) -> list[Result]:
+    with contextlib.closing(Runner(subject, selection)) as runner:
+        return runner.run()

@@ -96,11 +96,13 @@ class Slope:
         slope = slopes[step]
         tolerance += (10 if self._itemsize == 8 else 2) * uncertainty
         if not math.isfinite(analytic):
-            smooth = uncertainty <= 1e-3 * (abs(slope) + norm)
+            finite = all(bool(tensor.isfinite().all()) for tensor in (self._x, *centre.values()))
+            smooth = finite and uncertainty <= 1e-3 * (abs(slope) + norm)
             return Verdict("differs" if smooth else "unclear", slope, analytic, step, tolerance)
-        # A branch that is rounded coarsely inside the kernel is invisible to small steps, not to large ones.
-        coarse = slopes[steps[-1]]
-        if abs(slope - analytic) > tolerance and not abs(coarse - analytic) < abs(coarse - slope):
+        # Every step must take the same side. A branch that the kernel rounds coarsely is invisible to small
+        # steps, and a pole to large ones.
+        dissent = any(abs(other - analytic) < abs(other - slope) for other in slopes.values())
+        if abs(slope - analytic) > tolerance and not dissent:
             return Verdict("differs", slope, analytic, step, tolerance)
         return Verdict("unclear")
 

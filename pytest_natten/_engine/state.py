@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+_CPU = torch.device("cpu")
+
 
 class Setting(NamedTuple):
     read: Callable[[], Any]
@@ -21,6 +23,11 @@ def _attribute(owner: object, name: str) -> Setting:
 
 def _flushes_denormals() -> bool:
     return sys.float_info.min / 4 == 0
+
+
+def _default_device() -> torch.device:
+    # A default device is a torch function mode. Asking whether there is one is much quicker.
+    return torch.get_default_device() if torch.overrides.has_torch_function((0,)) else _CPU
 
 
 def _set_default_device(device: torch.device) -> None:
@@ -42,7 +49,7 @@ SETTINGS = {
     "torch.get_float32_matmul_precision()": Setting(
         torch.get_float32_matmul_precision, torch.set_float32_matmul_precision
     ),
-    "torch.get_default_device()": Setting(torch.get_default_device, _set_default_device),
+    "torch.get_default_device()": Setting(_default_device, _set_default_device),
     "torch.backends.mkldnn.enabled": _attribute(torch.backends.mkldnn, "enabled"),
     "torch.backends.cudnn.benchmark": _attribute(torch.backends.cudnn, "benchmark"),
     "(sys.float_info.min / 4 == 0)": Setting(_flushes_denormals, torch.set_flush_denormal),

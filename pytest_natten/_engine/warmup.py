@@ -15,7 +15,7 @@ from .model import Module
 
 
 def _example(x: torch.Tensor) -> torch.Tensor:
-    return (x.sin() * x.sum(0)).to(torch.float64)
+    return (torch.ops.aten.sin.default(x) * x.sum(0)).to(torch.float64)
 
 
 def _fake() -> None:
@@ -58,7 +58,9 @@ def _once(step: Callable[[], None]) -> None:
         thread.join()
 
 
-def warm_up(checks: Iterable[str]) -> None:
+def warm_up(checks: Iterable[str]) -> bool:
+    """Returns whether anything was left to do."""
+    done = _once.cache_info().currsize
     for name in checks:
         if name.startswith(("fake.", "mode.autocast", "compile.", "grad.traceable")):
             _once(_fake)
@@ -68,3 +70,4 @@ def warm_up(checks: Iterable[str]) -> None:
             _once(_export)
         if name == "compile.inductor":
             _once(_inductor)
+    return _once.cache_info().currsize > done

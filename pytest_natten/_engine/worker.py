@@ -1,6 +1,7 @@
 """Runs one check over its inputs, and shrinks the first failure."""
 
 import contextlib
+import re
 import time
 import traceback
 from collections import Counter
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from .._files import write_atomically
 from .._results import Result, Status
+from ..checks import memory
 from ..checks.registry import Check, Mismatch, raising
 from ..inputs.build import Impossible
 from ..inputs.plan import simpler
@@ -25,13 +27,16 @@ from .op import Op
 COMPILE_TIME_FACTOR = 5
 MAX_VARIED_SAMPLES = 8
 _OWNERS = {"eager": "eager.runs", "backward": "grad.values"}
+_COMPARING = ("state.calls", "kernel.", "reference.", "grad.", "mode.", "compile.")
 _SHRINK_ATTEMPTS = 80
 _COSTLY_SHRINK_ATTEMPTS = 6  # each is a compile, or a new process
 _MAX_LIMITS = 8
 
 
-def time_limit(op: Op, check: Check) -> float:
-    return op.settings.timeout * (COMPILE_TIME_FACTOR if check.compiles else 1)
+def unplaced(death: Death) -> str:
+    """For a death that no input explains."""
+    hint = " An earlier write outside a tensor may have corrupted the heap; see kernel.bounds."
+    return f"{death.text}, but not on one input.{hint if death.kind == 'crash' else ''}"
 
 
 def _fatal_mismatch(death: Death, script: str) -> Mismatch:
@@ -59,6 +64,11 @@ def _fatal_mismatch(death: Death, script: str) -> Mismatch:
     return Mismatch(summary, {"outcome": death.text}, fix=fix, place=death.frame, script=script)
 
 
+def _kind(mismatch: Mismatch) -> tuple[str, type]:
+    """Shrinking must not slip to another fault."""
+    return re.sub(r"[\d\[\], ]+", " ", mismatch.summary), type(mismatch.error)
+
+
 class CheckRun:
     def __init__(self, op: Op, check: Check, selected: frozenset[str]) -> None:
         self._op, self._check, self._selected = op, check, selected
@@ -73,9 +83,6 @@ class CheckRun:
         self._out_of_time = False
         self._death: Death | None = None
 
-    def _has_time(self, share: float) -> bool:
-        return time.monotonic() - self._start < share * time_limit(self._op, self._check)
-
     def _is_ours(self, death: Death) -> bool:
         owner = _OWNERS.get(death.step.phase)
         return owner is None or owner == self._check.name or owner not in self._selected
@@ -83,7 +90,7 @@ class CheckRun:
     def _avoid(self, death: Death) -> None:
         if kinds := death.step.variation and death.step.variation.kinds:
             self._avoided.append(kinds)
-        self._avoided_reason = f"some inputs kill the process; see {_OWNERS[death.step.phase]}"
+        self._avoided_reason = f"inputs that kill the process were left out; see {_OWNERS[death.step.phase]}"
 
     def _judge(self, case: Case) -> Mismatch | None:
         """Raises Skip, Impossible or Fatal."""
@@ -94,7 +101,7 @@ class CheckRun:
         )
         with self._op.step(self._check.name, case.variation, seconds):
             try:
-                return self._check.function(case)
+                return self._unless_garbage(case, self._check.function(case))
             except OpError as failure:
                 cause = "It keeps state between calls, or depends on where its inputs lie in memory."
                 script = "for _ in range(200):\n    run(inputs())"
@@ -104,6 +111,19 @@ class CheckRun:
                     cause=cause,
                     script=script,
                 )
+
+    def _unless_garbage(self, case: Case, mismatch: Mismatch | None) -> Mismatch | None:
+        """A result made of stray memory differs from every other. That is one fault, not one per check."""
+        if mismatch is None or mismatch.error or self._check.name in memory.CHECKS:
+            return mismatch
+        if not self._check.name.startswith(_COMPARING):
+            return mismatch
+        culprit, meets_it = memory.culprit(case)
+        if culprit and (self._op.shrinking or (meets_it and culprit in self._selected)):
+            raise Skip(f"the result holds stray memory; see {culprit}")
+        if culprit:
+            mismatch.cause, mismatch.fix = "The result holds stray memory on this input.", f"See {culprit}."
+        return mismatch
 
     def _variations(self, root: Case) -> list[Variation]:
         try:
@@ -191,7 +211,7 @@ class CheckRun:
             while improved:
                 improved = False
                 for candidate in simpler(case.variation, planner.plan_of(case).groups):
-                    if candidate in tried or len(tried) > attempts or not self._has_time(0.75):
+                    if candidate in tried or len(tried) > attempts or self._op.out_of_time:
                         continue
                     tried.add(candidate)
                     if found := self._fails_alike(candidate, mismatch):
@@ -212,18 +232,12 @@ class CheckRun:
         except (Skip, Impossible):
             return None
         except Fatal as fatal:
-            alike = self._death and (fatal.death.kind, fatal.death.step.phase) == (
-                self._death.kind,
-                self._death.step.phase,
-            )
-            return self._died(fatal.death) if alike else None
-        alike = (
-            mismatch
-            and not self._death
-            and type(mismatch.error) is type(original.error)
-            and mismatch.script[:12] == original.script[:12]
+            first, other = self._death, fatal.death
+            same_death = first and (first.kind, first.step.phase) == (other.kind, other.step.phase)
+            return self._died(other) if same_death else None
+        return (
+            (case, mismatch) if mismatch and not self._death and _kind(mismatch) == _kind(original) else None
         )
-        return (case, mismatch) if mismatch and alike else None
 
     def _result(self, status: Status, message: str, **details: object) -> Result:
         return Result(
@@ -265,26 +279,28 @@ class CheckRun:
         for variation in self._inputs():
             if any(kinds <= variation.kinds for kinds in self._avoided):
                 self._avoided_reason = self._avoided_reason or known_before
-            elif variation.changes and not self._has_time(0.5):
+            elif variation.changes and self._op.out_of_time:
                 self._out_of_time = True
                 break
             elif found := self._try(variation):
                 return self._failed(*self._shrink(*found))
-        if self._avoided_reason or not self._judged:
+        if not self._judged:
             return self._result("skipped", self._avoided_reason or self._reason or "no input applies")
         notes = [f"{self._judged} input{'s' * (self._judged != 1)}"]
         notes += [f"{self._refusals.total()} more refused by the op"] if self._refusals else []
-        notes += ["stopped early, at half the time limit"] if self._out_of_time else []
+        notes += [self._avoided_reason] if self._avoided_reason else []
+        notes += ["stopped early, at the time limit"] if self._out_of_time else []
         return self._result("passed", ", ".join(notes))
 
     def run(self) -> Result:
-        self._op.deadline = self._start + time_limit(self._op, self._check)
+        self._op.started = self._start
+        self._op.time_limit = self._op.settings.timeout * (COMPILE_TIME_FACTOR if self._check.compiles else 1)
         try:
             with self._op.step(self._check.name, None):
                 return self._verdict()
-        except Fatal as fatal:  # between inputs: the heap was corrupted earlier, or the time ran out
+        except Fatal as fatal:
             name = self._op.subject.name
-            return self._result("failed", f"{name} failed {self._check.name}: {fatal.death.text}")
+            return self._result("failed", f"{name} failed {self._check.name}: {unplaced(fatal.death)}")
         except Exception:
             # Our own fault must not accuse the op, and must not pass it either.
             return self._result(

@@ -1,6 +1,8 @@
 """`@conformance` items, and the `assert_conforms` fixture."""
 
 import contextlib
+import functools
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,7 +13,7 @@ import torch
 from .. import _options
 from .._check_op import subject_of_call
 from .._engine.op import Subject
-from .._engine.runner import Selection, name_of, new_subject, run_checks
+from .._engine.runner import Runner, Selection, name_of, new_subject, run_checks
 from .._results import Report, Result
 from .._spec import OpSpec
 from .._torch_private import ops
@@ -20,7 +22,7 @@ from ..inputs.samples import declared_samples
 from . import configuration
 from .reporting import attach
 
-_LAST_SUBJECT = pytest.StashKey[tuple[object, Subject]]()
+_LAST_RUNNER = pytest.StashKey[tuple[object, Runner]]()
 
 
 class _Planned(NamedTuple):
@@ -53,33 +55,52 @@ def parametrize(metafunc: pytest.Metafunc, specs: Sequence[OpSpec]) -> None:
     )
 
 
+def _without_kernel(
+    item: pytest.Item, spec: OpSpec, checks: Sequence[Check], device: torch.device
+) -> list[Result]:
+    """Skips, if the op is not meant for this device and nobody asked for it by name."""
+    operator = ops.as_operator(spec.op)
+    if (
+        not operator
+        or _options.names(item.config, "devices")
+        or not ops.is_for_other_devices(operator, device)
+    ):
+        return []
+    reason = f"the op has no {device.type} kernel"
+    return [Result(name_of(spec), check.name, "skipped", reason, str(device)) for check in checks]
+
+
 def _subject(item: pytest.Item, spec: OpSpec, device: torch.device) -> Subject:
-    """Consecutive items of one test share what their workers learn about the op."""
-    params = item.callspec.params if hasattr(item, "callspec") else {}
+    settings = configuration.settings(item.config)
+    return new_subject(spec, declared_samples(spec, device, settings.seed), settings)
+
+
+def _run_item(item: pytest.Function, planned: _Planned) -> Result:
+    """Consecutive items of one test and op share a worker, and with it the runs that their checks share."""
+    spec, selection, check, device = planned
+    if skips := _without_kernel(item, spec, [check], device):
+        return skips[0]
+    params = item.callspec.params
     key = (
         item.nodeid.partition("[")[0],
         spec,
         device,
-        [id(value) for name, value in params.items() if name != "check"],
+        [id(v) for name, v in params.items() if name != "check"],
     )
-    if item.config.stash.get(_LAST_SUBJECT, (None,))[0] != key:
-        settings = configuration.settings(item.config)
-        subject = new_subject(spec, declared_samples(spec, device, settings.seed), settings)
-        item.config.stash[_LAST_SUBJECT] = key, subject
-    return item.config.stash[_LAST_SUBJECT][1]
+    last_key, runner = item.config.stash.get(_LAST_RUNNER, (None, None))
+    if runner is None or last_key != key:
+        if runner:
+            runner.close()
+        runner = Runner(_subject(item, spec, device), selection)
+        item.config.stash[_LAST_RUNNER] = key, runner
+        item.config.add_cleanup(functools.partial(_close_last, item.config))
+    if set(inspect.signature(item.function).parameters) - set(params):
+        runner.close()  # a forked worker would not see this item's fixtures
+    return runner.run([check])[0]
 
 
-def _run(
-    item: pytest.Item, spec: OpSpec, selection: Selection, checks: Sequence[Check], device: torch.device
-) -> list[Result]:
-    operator = ops.as_operator(spec.op)
-    if operator and not _options.names(item.config, "devices") and ops.is_for_other_devices(operator, device):
-        skips = (
-            Result(name_of(spec), check.name, "skipped", f"the op has no {device.type} kernel", str(device))
-            for check in checks
-        )
-        return list(map(selection.finish, skips))
-    return run_checks(_subject(item, spec, device), selection, checks)
+def _close_last(config: pytest.Config) -> None:
+    config.stash[_LAST_RUNNER][1].close()
 
 
 def _published(item: pytest.Item, results: list[Result]) -> list[Result]:
@@ -99,9 +120,7 @@ def bound_check(item: pytest.Function) -> Iterator[None]:
         __tracebackhide__ = True
         nonlocal called
         called = True
-        (result,) = _published(
-            item, _run(item, planned.spec, planned.selection, [planned.check], planned.device)
-        )
+        (result,) = _published(item, [_run_item(item, planned)])
         if result.expected:
             pytest.xfail(result.expected)
         if result.status == "failed":
@@ -136,7 +155,8 @@ def asserting_check_op(item: pytest.Item) -> Callable[..., Report]:
             results = [
                 r
                 for device in configuration.devices(config)
-                for r in _run(item, spec, selection, selection.checks, device)
+                for r in _without_kernel(item, spec, selection.checks, device)
+                or run_checks(_subject(item, spec, device), selection)
             ]
         else:
             subject = subject_of_call(

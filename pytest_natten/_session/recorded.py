@@ -45,7 +45,7 @@ class RecordedChecks:
         self._taps: Taps | None = None
         self._outcomes: list[dict[str, Any]] = []
 
-    @pytest.hookimpl(wrapper=True)
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         if session.config.option.collectonly or session.testsfailed:
             return (yield)

@@ -36,7 +36,7 @@ class Reporter:
         self._config = config
         self._is_worker = hasattr(config, "workerinput")
         self._json = _options.path(config, "json")
-        self._recorded_failures: list[str] = []
+        self._recorded_failures: list[pytest.TestReport] = []
         self._errors: list[str] = []
 
     def _validate(self, all_checks_known: bool) -> None:
@@ -77,12 +77,14 @@ class Reporter:
         """These have no pytest item, and leave the suite's own counts alone."""
         data = [result.as_dict() for result in results]
         findings(self._config).results += data
-        self._recorded_failures = [r.message for r in results if r.status == "failed" and not r.expected]
+        self._recorded_failures = [
+            report for result in data for report in _as_test_reports(result) if report.failed
+        ]
         for plugin in self._config.pluginmanager.get_plugins():
             if type(plugin).__name__ == "LogXML":
                 for result in data:
                     for report in _as_test_reports(result):
-                        plugin.pytest_runtest_logreport(report)  # type: ignore[attr-defined]
+                        plugin.pytest_runtest_logreport(report)
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -96,11 +98,13 @@ class Reporter:
         # Workers finish in any order.
         if self._config.pluginmanager.has_plugin("dsession"):
             found.results.sort(key=documents.result_order)
+
+        def write_json() -> None:
+            if self._json:
+                documents.write_json(self._json, found, settings(self._config))
+
         for what, write in (
-            (
-                self._json,
-                lambda: self._json and documents.write_json(self._json, found, settings(self._config)),
-            ),
+            (self._json, write_json),
             ("the GitHub step summary", lambda: documents.write_step_summary(found)),
         ):
             try:

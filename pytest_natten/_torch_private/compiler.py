@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._dynamo
@@ -13,12 +14,14 @@ import torch._functorch.config
 @contextlib.contextmanager
 def strict_compilation(*, data_dependent_sizes: bool = False) -> Iterator[None]:
     """No cached graph, and no error turned into a silent eager run."""
-    dynamo: dict[str, Any] = {"suppress_errors": False}
+    dynamo: dict[str, Any] = {"suppress_errors": False, "run_gc_after_compile": False}
     if data_dependent_sizes:
         dynamo.update(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True)
     with (
         torch._dynamo.config.patch(dynamo),
         torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False),
+        # For a log line, Dynamo times its guards after flushing the CPU's caches: a third of a small compile.
+        mock.patch.object(torch._dynamo.guards, "profile_guard_manager", lambda *args: 0.0, create=True),
     ):
         yield
 
@@ -33,10 +36,6 @@ def uncached_inductor_options() -> dict[str, Any]:
     Built C++ stays cached: it is keyed by its whole source.
     """
     return {"fx_graph_cache": False, "fx_graph_remote_cache": False, "compile_threads": 1}
-
-
-def load_inductor() -> None:
-    import torch._inductor.compile_fx  # noqa: F401
 
 
 def innermost(error: BaseException) -> BaseException:

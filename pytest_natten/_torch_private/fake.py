@@ -30,6 +30,7 @@ class FakeWorld:
             self.mode = FakeTensorMode(
                 shape_env=self._shapes, allow_fallback_kernels=False, allow_non_fake_inputs=True
             )
+        self.mode.cache_enabled = False  # no two inputs are alike, and its keys cost more than the ops
 
     def fixed(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.layout != torch.strided or tensor.is_quantized or type(tensor) is not torch.Tensor:
@@ -48,12 +49,12 @@ class FakeWorld:
     def symbolic_int(self, value: int, name: str) -> Size:
         source = ConstantSource(name)
         symbol = self._shapes.create_symbol(value, source, DimDynamic.DYNAMIC)
-        return self._shapes.create_symintnode(symbol, hint=value, source=source)  # type: ignore[return-value]
+        return self._shapes.create_symintnode(symbol, hint=value, source=source)
 
 
 def depends_on_data(size: object) -> bool:
     symbolic = isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool)
-    return symbolic and has_free_unbacked_symbols(size)  # type: ignore[arg-type]
+    return symbolic and has_free_unbacked_symbols(size)
 
 
 def value_of(size: Size) -> int | None:

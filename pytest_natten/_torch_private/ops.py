@@ -156,7 +156,6 @@ def source_of(op: OpOverload, part: str) -> tuple[str, int] | None:
         for line in torch._C._dispatch_dump(op.name()).splitlines():
             if line.startswith(_KERNEL_KEYS) and "registered at " in line:
                 places.append(line.split("registered at ")[1].split(" :: ")[0])
-    places += [fake.source] if fake else []
     return next(filter(None, map(_file_and_line, places)), None)
 
 

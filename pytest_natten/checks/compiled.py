@@ -74,12 +74,16 @@ def _advice(case: Case, error: BaseException | None) -> dict[str, Any]:
         }
     if error is None:
         return {
-            "cause": "The fake kernel or the schema is untrue, or Python code around the op takes another path when traced.",
-            "fix": "Fix the fake and schema checks first. Then look for values, addresses or state that are read outside the kernel.",
+            "cause": "The fake kernel or the schema is untrue, or Python code around the op takes another "
+            "path when traced.",
+            "fix": "Fix the fake and schema checks first. Then look for values, addresses or state that "
+            "are read outside the kernel.",
         }
     return {
-        "cause": "The Python around the op, its backward or its fake kernel does something that cannot be traced.",
-        "fix": "Move code that reads values or calls other libraries into the kernel, and fix the other failed checks first.",
+        "cause": "The Python around the op, its backward or its fake kernel does something that "
+        "cannot be traced.",
+        "fix": "Move code that reads values or calls other libraries into the kernel, and fix the other "
+        "failed checks first.",
     }
 
 
@@ -132,7 +136,7 @@ def _script(
 
 def _modes_with_new_paths(case: Case) -> Iterator[str]:
     """Grad mode always; the others where the wrapper runs other lines in them."""
-    seen: frozenset[tuple[str, int]] = frozenset()
+    seen: frozenset[object] = frozenset()
     for name, mode in _GRAD_MODES.items():
         call, _ = requiring_grad(case.call.copy(), working_labels(case), case.eager.written)
         with mode():
@@ -208,12 +212,14 @@ def graph_breaks(case: Case) -> Mismatch | None:
                     "reason": found.reason,
                     "detail": found.detail,
                 },
-                effect="The model is cut in two there: nothing fuses across it, and CUDA graphs and export fail.",
+                effect="The model is cut in two there: nothing fuses across it, and CUDA graphs "
+                "and export fail.",
                 fix=advice["fix"]
                 if advice.get("part")
                 else found.fix or "Move this code into the op's kernel.",
                 place=None if in_model else (found.file, found.line),
-                script=f"tensors = inputs()\nfor name in {working_labels(case)!r}:\n    tensors[name].requires_grad_()\n"
+                script=f"tensors = inputs()\nfor name in {working_labels(case)!r}:\n"
+                "    tensors[name].requires_grad_()\n"
                 f"with {mode}(), torch._dynamo.error_on_graph_break(True):\n"
                 "    run(tensors, compiled=torch.compile(model, backend='eager'))",
             )
@@ -250,7 +256,10 @@ def dynamic(case: Case) -> Mismatch | None:
 @check("compile.export", inputs=planner.new_paths, needs=_can_compile, compiles=True)
 def export(case: Case) -> Mismatch | None:
     """torch.export captures the call, and the exported program gives the eager result on other values."""
-    script = "compiled = torch.export.export(Model(), tuple(other_inputs().values())).module()\ncheck(run(inputs(), compiled=compiled), run(inputs()))"
+    script = (
+        "compiled = torch.export.export(Model(), tuple(other_inputs().values())).module()\n"
+        "check(run(inputs(), compiled=compiled), run(inputs()))"
+    )
     example = case.call.copy()
     # Export takes a tensor that is passed twice for one input.
     example = example.replace({label: tensor.detach() for label, tensor in example.tensors.items()})
@@ -328,6 +337,12 @@ def traceable(case: Case) -> Mismatch | None:
     )
     if mismatch:
         mismatch.effect, mismatch.part = "Eager training works, and compiled training fails.", "backward"
-        mismatch.cause = "The backward calls .item(), .numpy() or .data_ptr(), branches on values, or calls an op without a fake kernel."
-        mismatch.fix = "Make the backward a custom op of its own, with a fake kernel, and call that from the autograd formula."
+        mismatch.cause = (
+            "The backward calls .item(), .numpy() or .data_ptr(), branches on values, or "
+            "calls an op without a fake kernel."
+        )
+        mismatch.fix = (
+            "Make the backward a custom op of its own, with a fake kernel, and call that from "
+            "the autograd formula."
+        )
     return mismatch

@@ -3,6 +3,7 @@
 from .._engine import planner
 from .._engine.case import Case
 from .._engine.errors import Skip, is_aliasing_error, summarize
+from ..inputs.values import NON_FINITE
 from ..inputs.variations import Cast
 from .registry import Mismatch, check, raising
 
@@ -15,12 +16,12 @@ def _promise(case: Case) -> str | None:
     if spec.dtypes and all(change.dtype in spec.dtypes for change in case.variation.of(Cast)):
         valid.add("dtypes")
     kinds = set().union(*(change.kinds for change in changes))
-    if not kinds or not kinds <= valid:
+    if not kinds or not kinds <= valid or case.variation.pattern == NON_FINITE:
         return None
     return f"dtypes={list(spec.dtypes or ())}" if not kinds & set(spec.valid) else f"valid={list(spec.valid)}"
 
 
-@check("eager.runs", inputs=planner.with_long_axes, sees_refusals=True, owns="eager")
+@check("eager.runs", inputs=planner.with_non_finite(planner.with_long_axes), sees_refusals=True, owns="eager")
 def runs(case: Case) -> Mismatch | None:
     """The samples run, and no input crashes or hangs the kernel."""
     if case.refusal is None:

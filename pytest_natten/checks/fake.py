@@ -77,7 +77,8 @@ def disagreement(
     details.setdefault(
         "script",
         f"real, fake = labelled(call(inputs())), fake_results(inputs())\n"
-        f"assert real[{label!r}]{what} == fake[{label!r}]{what}, (real[{label!r}]{what}, fake[{label!r}]{what})",
+        f"assert real[{label!r}]{what} == fake[{label!r}]{what}, (real[{label!r}]{what}, "
+        f"fake[{label!r}]{what})",
     )
     summary = f"the fake and real kernels disagree on {label}{what}"
     rows = {"real": str(real), "fake": str(predicted)}
@@ -151,7 +152,8 @@ def _sizes_follow_values(case: Case) -> bool:
 def _size_advice(case: Case) -> dict[str, str]:
     if _sizes_follow_values(case):
         return {
-            "cause": "The real size depends on the values of the input, and the fake kernel gives a fixed one.",
+            "cause": "The real size depends on the values of the input, and the fake kernel "
+            "gives a fixed one.",
             "fix": "Use torch.library.get_ctx().new_dynamic_size() for it, with bounds that admit 0.",
         }
     hint = (
@@ -165,7 +167,7 @@ def _size_advice(case: Case) -> dict[str, str]:
     }
 
 
-@check("fake.shape")
+@check("fake.shape", inputs=planner.with_non_finite(planner.sweep))
 def shape(case: Case) -> Mismatch | None:
     """The fake kernel predicts the number and shapes of the results."""
     for inner, answer in working_answers(case):
@@ -175,7 +177,10 @@ def shape(case: Case) -> Mismatch | None:
             ops.is_built_in(inner.op) and "None" in real_structure.values()
         ):
             script = "real, fake = labelled(call(inputs())), fake_results(inputs())\n"
-            script += "assert [(k, v is None) for k, v in real.items()] == [(k, v is None) for k, v in fake.items()]"
+            script += (
+                "assert [(k, v is None) for k, v in real.items()] == [(k, v is None) for k, v "
+                "in fake.items()]"
+            )
             fix = "Return as many results from the fake kernel as from the real one."
             return disagreement(
                 inner, "the results", "", real_structure, fake_structure, script=script, fix=fix
@@ -206,7 +211,8 @@ def dtype(case: Case) -> Mismatch | None:
                 predicted.dtype,
                 cause="The inputs differ in dtype, and the kernels promote them differently."
                 if mixed
-                else "new_empty and empty_like copy the input's dtype, and torch.empty takes the default one.",
+                else "new_empty and empty_like copy the input's dtype, and torch.empty takes "
+                "the default one.",
                 fix="Pass the real result's dtype in the fake kernel"
                 + (", or make the real kernel reject inputs of different dtypes." if mixed else "."),
             )
@@ -237,8 +243,14 @@ def strides(case: Case) -> Mismatch | None:
             cause = "empty_like(x) keeps the layout of x, while the kernel returns a contiguous tensor."
             fix = "Return x.new_empty(shape) from the fake kernel."
         else:
-            cause = "The kernel's result is not contiguous: pointwise ops, clone and empty_like keep their input's layout."
-            fix = "Call .contiguous() on the kernel's result and return x.new_empty(shape) from the fake, or give the fake these strides."
+            cause = (
+                "The kernel's result is not contiguous: pointwise ops, clone and empty_like keep their "
+                "input's layout."
+            )
+            fix = (
+                "Call .contiguous() on the kernel's result and return x.new_empty(shape) from the fake, "
+                "or give the fake these strides."
+            )
         return disagreement(
             inner, label, ".stride()", real.stride(), predicted.stride(), cause=cause, fix=fix
         )
@@ -289,12 +301,12 @@ def device(case: Case) -> Mismatch | None:
                 "On the meta device, and on a GPU, the code after this op is planned for the wrong device."
             )
             cause = "torch.empty allocates on the default device."
-            real = "the device of the inputs"
+            expected = "the device of the inputs"
             return disagreement(
                 inner,
                 label,
                 ".device",
-                real,
+                expected,
                 f"{found}, for inputs on meta",
                 script=script,
                 effect=effect,
@@ -310,7 +322,10 @@ def aliasing(case: Case) -> Mismatch | None:
     for inner, answer in working_answers(case):
         pair = undeclared_alias(inner, [pair for pair in answer.aliases if pair not in inner.aliases])
         if pair:
-            script = "with fake_mode() as mode:\n    tensors = {name: mode.from_tensor(t) for name, t in inputs().items()}\n"
+            script = (
+                "with fake_mode() as mode:\n"
+                "    tensors = {name: mode.from_tensor(t) for name, t in inputs().items()}\n"
+            )
             script += "    found = {**tensors, **labelled(call(tensors))}\n"
             script += (
                 f"assert found[{pair[0]!r}].untyped_storage() is not found[{pair[1]!r}].untyped_storage()"

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
 from .._engine import planner
+from .._engine.backward import Graph, working_labels
 from .._engine.case import Case
 from .._engine.errors import OpError, Skip
 from .._engine.reference import like_the_op
@@ -62,7 +63,8 @@ def formula(case: Case) -> Mismatch | None:
     """The FLOP formula accepts every call that the kernel accepts, and returns a count."""
     for inner in _with_formula(case):
         details: dict[str, Any] = {
-            "effect": "FlopCounterMode, and the partitioner's memory budget, fail on any model with this call.",
+            "effect": "FlopCounterMode, and the partitioner's memory budget, fail on any model "
+            "with this call.",
             "inner": inner.op,
             "shown": inner.call,
             "script": _COUNT + "assert counter.get_total_flops() >= 0",
@@ -70,9 +72,12 @@ def formula(case: Case) -> Mismatch | None:
         try:
             count = _evaluate(inner)
         except Exception as error:
-            fix = "Give the formula the schema's parameters and defaults, and out_shape=None. Tensors arrive as shapes."
+            fix = (
+                "Give the formula the schema's parameters and defaults, and out_shape=None. Tensors "
+                "arrive as shapes."
+            )
             return raising("the FLOP formula raises", error, fix=fix, **details)
-        if not isinstance(count, numbers.Real) or not count >= 0:
+        if not (isinstance(count, numbers.Real) and float(count) >= 0):
             return Mismatch(
                 "the FLOP formula does not return a count",
                 {"returned": count},
@@ -137,6 +142,41 @@ def _true_count(case: Case) -> tuple[int, int, str]:
     return int(counted.total), counted.total + _POINTWISE_ALLOWANCE * work.elements, "the reference"
 
 
+def _backward_count(case: Case) -> Mismatch | None:
+    """A backward op may recompute the forward, but cannot do with fewer products than autograd."""
+    labels, reference = working_labels(case), case.op.spec.reference
+    backward_ops = [inner.op for inner in inner_calls(case)[len(forward_ops(case)) :]]
+    if not (labels and reference and backward_ops) or any(
+        op.overloadpacket not in flop_registry for op in backward_ops
+    ):
+        return None
+    counts = []
+    for function in (None, like_the_op(case, reference)):
+        try:
+            graph = Graph(case, case.call.copy(), labels, function)
+            with count_flops(on_uncounted="ignore") as counted:
+                graph.gradients()
+        except (OpError, ValueError):
+            return None
+        if counted.uncounted or counted.summed_products:
+            return None
+        counts.append(int(counted.total))
+    given, least = counts
+    if given >= least:
+        return None
+    return Mismatch(
+        "the backward's FLOP formula gives less than the reference's backward takes",
+        {"formula": f"{given:,}", "reference": f"{least:,}"},
+        effect="Reported utilisation in training is too low.",
+        cause="It counts multiply-accumulates, or leaves out the product for one of the gradients.",
+        fix="Count 2 * m * k * n for each product of the backward.",
+        place=ops.source_of(backward_ops[0], "kernel"),
+        script=f"found, backward = forward(inputs(), grad={labels!r})\n"
+        f"{_COUNT.replace('call(inputs())', 'backward()')}"
+        f"assert counter.get_total_flops() >= {least}, counter.get_total_flops()",
+    )
+
+
 def _needs_counts(root: Case) -> None:
     called = forward_ops(root)
     if lacking := [op for op in called if op.overloadpacket not in flop_registry]:
@@ -156,7 +196,7 @@ def count(case: Case) -> Mismatch | None:
     except (OpError, ValueError):
         raise Skip("the formula raises; see flops.formula") from None
     if least <= counted.total <= most:
-        return None
+        return None if case.op.spec.flops else _backward_count(case)
     if 2 * counted.total == least:
         cause, fix = (
             "It counts multiply-accumulates.",
@@ -164,7 +204,8 @@ def count(case: Case) -> Mismatch | None:
         )
     elif case.variation.changes:
         cause, fix = (
-            "It is right on the sample, so it mixes up sizes that are equal there, or ignores one, or a flag.",
+            "It is right on the sample, so it mixes up sizes that are equal there, or ignores "
+            "one, or a flag.",
             "Use every size and flag that the work depends on.",
         )
     else:

@@ -8,17 +8,18 @@ import torch
 from .._engine import planner
 from .._engine.backward import BACKWARD, GRADIENT, Graph, backward_of, cotangent, differentiable
 from .._engine.case import Case, Values
-from .._engine.compare import Comparison, Difference, nudged, precision_of, typical_in_sample
+from .._engine.compare import Comparison, Difference, nudged, precision_of, systematic, typical_in_sample
 from .._engine.errors import OpError, Skip, declines
 from .._engine.reference import like_the_op
 from .._engine.slopes import Slope, Verdict
 from ..inputs.call import Call
 from ..inputs.values import GENERIC_PATTERNS
-from ..inputs.variations import SetArgument
+from ..inputs.variations import Overload, SetArgument
 from .registry import Mismatch, check, differing, raising
 
 _EFFECT = "Training silently follows a wrong gradient."
 _SHOWN_ELEMENTS = 64
+_WRONG = ("differs", "flat")
 
 
 def has_backward(root: Case) -> None:
@@ -101,7 +102,8 @@ def _likely_cause(case: Case, wide: Call, label: str, gradient: torch.Tensor) ->
             )
     if not bool(gradient.any()):
         return f"The backward returns None or zeros for {label}.", (
-            f"Return its gradient. If {label} is never trained, give the sample requires_grad=True on the other inputs only."
+            f"Return its gradient. If {label} is never trained, give the sample requires_grad=True on the "
+            "other inputs only."
         )
     fix = "Derive the formula again, and compare it with autograd on a plain torch version."
     if changes := case.variation.of(SetArgument):
@@ -132,41 +134,60 @@ def loss(step):
     tensors = widened(inputs(), {wide.tensors[label].dtype})
     tensors[{label!r}] = tensors[{label!r}] + step * direction
     found = run(tensors)
-    return sum((weights(name, found[name]).conj() * found[name]).real.nansum(dtype=torch.float64) for name in {_used_outputs(case)!r})
+    terms = [weights(name, found[name]).conj() * found[name] for name in {_used_outputs(case)!r}]
+    return sum(term.real.nansum(dtype=torch.float64) for term in terms)
 
 direction = other_inputs()[{label!r}]
-gradient = run(widened(inputs(), {wide.tensors[label].dtype}), grad={differentiable(case).labels!r})[{GRADIENT + label!r}]
+found = run(widened(inputs(), {wide.tensors[label].dtype}), grad={differentiable(case).labels!r})
+gradient = found[{GRADIENT + label!r}]
 numerical = (loss({verdict.step!r}) - loss(-{verdict.step!r})) / (2 * {verdict.step!r})
 analytic = (gradient.conj() * direction).real.sum(dtype=torch.float64)
 torch.testing.assert_close(analytic, numerical, rtol=0, atol={verdict.tolerance!r})""",
     )
 
 
+def _is_step_function(case: Case) -> bool:
+    """Flat on ordinary values, not only where it saturates. Its gradient is then a surrogate, by design."""
+    plan = planner.plan_of(case)
+    ordinary = case.varied(plan.base.plus(*case.variation.of(SetArgument), *case.variation.of(Overload)))
+
+    def compute() -> bool:
+        found = _verdicts(
+            ordinary, ordinary.call.widened(_widest(case.root)), differentiable(ordinary).labels
+        )
+        return any(verdict.kind == "flat" for verdict, _, _ in found.values())
+
+    return ordinary.once("step function", compute)
+
+
 def _by_finite_differences(case: Case, wide: Call, labels: Sequence[str]) -> Mismatch | str:
     """A mismatch, or "agrees", "flat" or "unclear"."""
     found = _verdicts(case, wide, labels)
     kinds = {verdict.kind for verdict, _, _ in found.values()}
-    if "flat" in kinds:
+    if "flat" in kinds and _is_step_function(case):
         return "flat"
     for label, (verdict, slope, gradient) in found.items():
-        if verdict.kind != "differs":
+        if verdict.kind not in _WRONG:
             continue
         # At a tie, any subgradient is right. Just beside it there is only one.
         beside = nudged(case, wide, max(1e-3, 4 * torch.finfo(gradient.dtype).eps), trial=2)
         if (
             not bool(gradient.isfinite().all())
-            or _verdicts(case, beside, [label], draw=1)[label][0].kind == "differs"
+            or _verdicts(case, beside, [label], draw=1)[label][0].kind in _WRONG
         ):
             return _wrong_slope(case, wide, label, verdict, slope, gradient)
     return "agrees" if kinds == {"agrees"} else "unclear"
 
 
-def _against_wide(case: Case, wide: Call, labels: Sequence[str]) -> Mismatch | None:
-    expected = Graph(case, wide.copy(), labels).gradients()
-    difference = Comparison(case, expected, around=wide, against_truth=True).first_difference(
-        backward_of(case)
-    )
-    dtype = wide.tensors[labels[0]].dtype
+def _against_wide(case: Case, labels: Sequence[str]) -> Mismatch | None:
+    dtype = _widest(case.root)
+
+    def find(each: Case) -> Difference | None:
+        wide = each.call.copy().widened(dtype)
+        expected = Graph(each, wide.copy(), labels).gradients()
+        return Comparison(each, expected, around=wide, against_truth=True).first_difference(backward_of(each))
+
+    difference = systematic(case, find)
     return difference and differing(
         f"the gradient is far from what the backward itself gives in {dtype}",
         difference,
@@ -243,7 +264,7 @@ def values(case: Case) -> Mismatch | None:
         if outcome != "agrees":
             raise Skip("finite differences say nothing here: the op is a step function, or has a kink")
         narrower = any(case.call.tensors[label].dtype != wide.tensors[label].dtype for label in labels)
-        return _against_wide(case, wide, labels) if narrower and generic and not case.eager.random else None
+        return _against_wide(case, labels) if narrower and generic and not case.eager.random else None
     except OpError:
         raise Skip("the op refuses the inputs next to this one") from None
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,7 +30,7 @@ def _compared(
     run: Callable[[Call], Values],
     expect: Callable[[Call], Values],
     names: tuple[str, str],
-    **details: object,
+    **details: Any,
 ) -> Mismatch | None:
     """Two ways to get the same gradients."""
     expected = expect(case.call.copy())
@@ -75,8 +76,10 @@ def _with_grad_output(case: Case, labels: Sequence[str], layout: str) -> Mismatc
         run,
         expect,
         (layout, "contiguous"),
-        effect="Training breaks when the result is later transposed, sliced or summed: .sum() sends an expanded gradient.",
-        cause="The backward calls .view() on grad_output, or passes its memory to a kernel as if it were contiguous.",
+        effect="Training breaks when the result is later transposed, sliced or summed: .sum() sends an "
+        "expanded gradient.",
+        cause="The backward calls .view() on grad_output, or passes its memory to a kernel as if it "
+        "were contiguous.",
         fix="Use .reshape(), or call grad_output.contiguous() first.",
     )
     if mismatch:
@@ -90,7 +93,8 @@ def placed(name, grad):
 def dense(name, grad):
     return placed(name, grad).clone(memory_format=torch.contiguous_format)
 
-check(run(inputs(), grad={labels!r}, grad_output=placed), run(inputs(), grad={labels!r}, grad_output=dense))"""
+expected = run(inputs(), grad={labels!r}, grad_output=dense)
+check(run(inputs(), grad={labels!r}, grad_output=placed), expected)"""
     return mismatch
 
 
@@ -119,7 +123,7 @@ def layout(case: Case) -> Mismatch | None:
     except OpError:
         raise Skip("the backward raises on contiguous inputs too") from None
     script = f"check(run(inputs(), grad={labels!r}), run(contiguous(inputs()), grad={labels!r}))"
-    details = {"part": "backward", "script": script, **layout_advice(case.call)}
+    details: dict[str, Any] = {"part": "backward", "script": script, **layout_advice(case.call)}
     try:
         actual = backward_of(case)
     except OpError as failure:
@@ -160,8 +164,10 @@ def partial(case: Case) -> Mismatch | None:
             lambda call: Graph(case, call, labels).gradients(),
             ("frozen others", "all trained"),
             effect="Freezing a weight, or feeding data that needs no gradient, breaks training.",
-            cause="What is saved or computed for one input's gradient is tied to whether another input needs one.",
-            fix="Save each tensor if any gradient that uses it is needed, and index ctx.needs_input_grad by position.",
+            cause="What is saved or computed for one input's gradient is tied to whether another "
+            "input needs one.",
+            fix="Save each tensor if any gradient that uses it is needed, and index "
+            "ctx.needs_input_grad by position.",
             script=f"actual, expected = run(inputs(), grad={subset!r}), run(inputs(), grad={labels!r})\n"
             "check(actual, {name: expected[name] for name in actual})",
         ):
@@ -187,11 +193,13 @@ def partial(case: Case) -> Mismatch | None:
                 or gradients(call, False)
             ),  # type: ignore[misc]
             ("others unused", "others zero"),
-            cause="With set_materialize_grads(False), and in C++, an unused output's gradient arrives as None.",
+            cause="With set_materialize_grads(False), and in C++, an unused output's gradient "
+            "arrives as None.",
             fix="Treat a missing gradient as zeros.",
             script=f"def only(name, grad):\n    return grad if name == {used!r} else None\n\n"
             f"def zeros(name, grad):\n    return grad if name == {used!r} else grad * 0\n\n"
-            f"check(run(inputs(), grad={labels!r}, grad_output=only), run(inputs(), grad={labels!r}, grad_output=zeros))",
+            f"check(run(inputs(), grad={labels!r}, grad_output=only), run(inputs(), grad={labels!r}, "
+            "grad_output=zeros))",
         ):
             return mismatch
     return None
@@ -217,8 +225,8 @@ def aliasing(case: Case) -> Mismatch | None:
     if not cotangents:
         return None
     # As a loss would send them: with no other reference, so that autograd may keep them without a copy.
-    loss = sum((graph.outputs[label] * weights).real.sum() for label, weights in cotangents.items())
-    case.op.invoke(lambda: torch.autograd.backward(loss, inputs=list(graph.leaves.values())))
+    losses = [(graph.outputs[label] * weights).real.sum() for label, weights in cotangents.items()]
+    case.op.invoke(lambda: torch.autograd.backward(losses, inputs=list(graph.leaves.values())))
     grads = {f"{label}.grad": leaf.grad for label, leaf in graph.leaves.items() if leaf.grad is not None}
     others = {**graph.leaves, **graph.outputs}
     for (name, grad), (other_name, other) in (
@@ -229,7 +237,8 @@ def aliasing(case: Case) -> Mismatch | None:
             return Mismatch(
                 f"{name} shares memory with {other_name}",
                 effect="Accumulating, clipping or zeroing one gradient changes the other tensor.",
-                cause="The backward returns views of one tensor. Autograd copies a tensor that is returned twice, but not its views.",
+                cause="The backward returns views of one tensor. Autograd copies a tensor that is returned "
+                "twice, but not its views.",
                 fix="Return a .clone() for one of them.",
                 part="backward",
                 script=f"""\
@@ -282,8 +291,10 @@ def repeatable(case: Case) -> Mismatch | None:
     for label, tensor in watched.items():
         if not same_bits(tensor, before[label]):
             script = start + (
-                "grads = {name: weights(name, value) for name, value in found.items() if value.requires_grad}\n"
-                "watched = {**tensors, **found, **{'the grad_output of ' + name: grad for name, grad in grads.items()}}\n"
+                "grads = {name: weights(name, value) for name, value in found.items() if "
+                "value.requires_grad}\n"
+                "watched = {**tensors, **found, **{'the grad_output of ' + name: grad for name, grad in "
+                "grads.items()}}\n"
                 "before = {name: tensor.detach().clone() for name, tensor in watched.items()}\n"
                 "backward(lambda name, grad: grads[name])\ncheck(watched, before)"
             )
@@ -317,13 +328,14 @@ def repeatable(case: Case) -> Mismatch | None:
                 ),
                 "The backward returns a buffer that it uses again.",
                 "Allocate the gradients anew in each call.",
-                f"{start}first = backward()\nexpected = {{name: grad.clone() for name, grad in first.items()}}\n"
+                f"{start}first = backward()\n"
+                f"expected = {{name: grad.clone() for name, grad in first.items()}}\n"
                 f"run(other_inputs(), grad={labels!r})\ncheck(first, expected)",
                 other.call,
             )
         graph = Graph(case, case.call.copy(), labels)
         graph.gradients(retain=True)
-    details = {
+    details: dict[str, Any] = {
         "cause": "The backward frees or overwrites what the forward saved.",
         "fix": "Leave ctx and the saved tensors as they are.",
     }

@@ -7,7 +7,7 @@ import torch
 
 from .._engine import planner
 from .._engine.case import Case, Values, same_bits
-from .._engine.compare import Comparison, first_difference
+from .._engine.compare import Comparison, Difference, first_difference, longest_axis, systematic
 from .._engine.errors import OpError, Skip
 from .._engine.reference import run_reference
 from ..inputs.build import Impossible
@@ -31,16 +31,21 @@ def is_laid_out(call: Call) -> bool:
 def layout_advice(call: Call) -> dict[str, str]:
     if not all(tensor.is_contiguous() for tensor in call.tensors.values()):
         return {
-            "cause": "The code walks memory as if the tensor were contiguous, or writes to a contiguous copy of it.",
-            "fix": "Index with the tensor's strides, or call .contiguous() on every input (and copy results back into out arguments).",
+            "cause": "The code walks memory as if the tensor were contiguous, or writes to a "
+            "contiguous copy of it.",
+            "fix": "Index with the tensor's strides, or call .contiguous() on every input (and copy "
+            "results back into out arguments).",
         }
     if len(by_storage(call.tensors)) < len(call.tensors):
         return {
-            "cause": "The code takes arguments with one storage for the same tensor, or reads from the storage's start.",
-            "fix": "Use data_ptr() and the sizes and strides of each argument, never the storage's identity or address.",
+            "cause": "The code takes arguments with one storage for the same tensor, or reads from the "
+            "storage's start.",
+            "fix": "Use data_ptr() and the sizes and strides of each argument, never the storage's "
+            "identity or address.",
         }
     return {
-        "cause": "The code reads from the start of the storage, or assumes an aligned address. .contiguous() keeps an offset.",
+        "cause": "The code reads from the start of the storage, or assumes an aligned address. "
+        ".contiguous() keeps an offset.",
         "fix": "Use tensor.data_ptr(), which includes storage_offset(), and unaligned loads.",
     }
 
@@ -97,6 +102,20 @@ def _precision_inputs(root: Case) -> list[Variation]:
     return [v for v in planner.with_long_axes(root) if v.is_long or v.kinds & {"dtypes", "mixed_dtypes"}]
 
 
+def _against_wide(case: Case, dtype: torch.dtype) -> Difference | None:
+    wide, actual = case.call.copy().widened(dtype), case.eager.values
+    try:
+        precise = case.run(wide.copy())
+    except OpError:
+        raise Skip("the op refuses the wider dtype on this input") from None
+    expected = {
+        label: value
+        for label, value in precise.items()
+        if is_inexact(value) and is_inexact(actual.get(label)) and value.shape == actual[label].shape
+    }
+    return Comparison(case, expected, around=wide, against_truth=True).first_difference(actual)
+
+
 @check("kernel.precision", inputs=_precision_inputs, needs=_widest_forward)
 def precision(case: Case) -> Mismatch | None:
     """A result in a narrow dtype is the wide result, rounded: long sums do not lose their terms."""
@@ -107,28 +126,19 @@ def precision(case: Case) -> Mismatch | None:
         raise Skip("the op takes no narrower dtype")
     if case.variation.pattern not in (None, *GENERIC_PATTERNS):
         raise Skip("at special values, ops may use a dtype's own limits")
-    wide = case.call.copy().widened(dtype)
-    try:
-        precise = case.run(wide.copy())
-    except OpError:
-        raise Skip("the op refuses the wider dtype on this input") from None
-    actual = case.eager.values
-    expected = {
-        label: value
-        for label, value in precise.items()
-        if is_inexact(value) and is_inexact(actual.get(label)) and value.shape == actual[label].shape
-    }
-    if difference := Comparison(case, expected, around=wide, against_truth=True).first_difference(actual):
-        long = max((max(t.shape, default=0) for t in case.call.tensors.values()), default=0) > 32
+    if difference := systematic(case, lambda each: _against_wide(each, dtype)):
+        long = longest_axis(case) > 32
         return differing(
             f"the result is far from what the op itself gives in {dtype}",
             difference,
             "as given",
             "widened",
             effect="Results are much worse than their dtype allows.",
-            cause="A running sum is kept in the input's dtype, and stops growing once its terms are below its rounding step."
+            cause="A running sum is kept in the input's dtype, and stops growing once its terms are below "
+            "its rounding step."
             if long
-            else "The path for one of the two dtypes computes something else, or an intermediate overflows or cancels.",
+            else "The path for one of the two dtypes computes something else, or an intermediate "
+            "overflows or cancels.",
             fix="Accumulate in float32 or wider, and round once at the end.",
             script=f"check(run(inputs()), run(widened(inputs(), {dtype})))",
         )
@@ -215,8 +225,10 @@ def tails(case: Case) -> Mismatch | None:
         {"at size 128": "the last elements do count"},
         effect="Sizes that do not fill the last tile silently give wrong values.",
         cause="The loop runs size // tile times.",
-        fix="Round the number of tiles up and mask the last one, add a scalar loop for the rest, or reject such sizes.",
+        fix="Round the number of tiles up and mask the last one, add a scalar loop for the rest, or "
+        "reject such sizes.",
         other_inputs=next(_disturbed(case, group, size - 1)),
         script="first, second = run(contiguous(inputs())), run(other_inputs())\n"
-        "assert any(not torch.equal(first[name], second[name]) for name in first), 'the last elements are ignored'",
+        "assert any(not torch.equal(first[name], second[name]) for name in first), 'the last "
+        "elements are ignored'",
     )

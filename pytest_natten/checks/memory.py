@@ -7,12 +7,15 @@ from typing import NamedTuple
 from .._engine import planner
 from .._engine.backward import GRADIENT, baseline, run_both_ways, working_labels
 from .._engine.case import Case, Values, frozen
-from .._engine.compare import Difference, first_difference
-from .._engine.errors import OpError, Skip
+from .._engine.compare import Comparison, Difference
+from .._engine.errors import Fatal, OpError, Skip
 from .._engine.poison import POISONS, Guarded, Poison, PoisonedAllocations, poisoned_heap
+from ..inputs.build import Impossible
+from ..inputs.variations import Relayout, Share
 from ..reports.describe import describe_tensor
 from .registry import Mismatch, check, differing
 
+CHECKS = ("kernel.bounds", "kernel.uninitialised")
 _MASK = "Mask the loads and stores of the last tile, and check every bound against the tensor's own sizes."
 
 
@@ -56,20 +59,38 @@ def _examine(case: Case) -> Finding | None:
         other = POISONS[POISONS.index(poison) - 1]
         if first.overwritten:
             return Finding("write", first.overwritten, (poison, other))
-        if not first_difference(case, first.values, baseline(case)):
+        if not _difference(case, first.values, baseline(case)):
             continue
         # Only a result that follows the poison is this fault: others have checks of their own.
-        if first_difference(case, _run(case, poison, poison).values, first.values):
+        if _difference(case, _run(case, poison, poison).values, first.values):
             return None
         for other in (candidate for candidate in POISONS if candidate != poison):
             for kind, poisons in (("read", (other, poison)), ("uninitialised", (poison, other))):
-                if difference := _changes(case, first.values, _run(case, *poisons).values):
+                if difference := _difference(case, first.values, _run(case, *poisons).values):
                     return Finding(kind, difference, (poison, other))
     return None
 
 
-def _changes(case: Case, first: Values, second: Values) -> Difference | None:
-    return first_difference(case, first, second) or first_difference(case, second, first)
+def _difference(case: Case, first: Values, second: Values) -> Difference | None:
+    # A sensitivity that is measured on garbage would excuse the garbage.
+    return Comparison(case, second, measured=False).first_difference(first)
+
+
+def _finding(case: Case) -> Finding | None:
+    return case.once(("poison", case.op.shrinking), lambda: _examine(case))
+
+
+def culprit(case: Case) -> tuple[str | None, bool]:
+    """The check that the input fails, layouts aside, if its result holds stray memory; and if it meets it."""
+    try:
+        plain = case.varied(case.variation.minus(*case.variation.of(Relayout), *case.variation.of(Share)))
+        finding = None if plain.refusal else _finding(plain)
+    except (Skip, Impossible, Fatal):
+        finding = None
+    if finding is None:
+        return None, False
+    meets_it = not plain.variation.changes or plain.variation in _INPUTS(case.root)
+    return CHECKS[finding.kind == "uninitialised"], meets_it
 
 
 def _script(case: Case, finding: Finding) -> str:
@@ -96,13 +117,15 @@ def _part(difference: Difference) -> str:
     return "backward" if difference.label.startswith(GRADIENT) else "kernel"
 
 
-_INPUTS = planner.favouring("sizes", "empty", "arguments", "overloads", layouts=("padded", "strided"))
+_INPUTS = planner.favouring(
+    "sizes", "empty", "arguments", "overloads", "dtypes", layouts=("padded", "strided")
+)
 
 
 @check("kernel.bounds", inputs=_INPUTS)
 def bounds(case: Case) -> Mismatch | None:
     """The kernel and its backward read and write nothing outside their tensors."""
-    finding = case.once(("poison", case.op.shrinking), lambda: _examine(case))
+    finding = _finding(case)
     if finding is None or finding.kind == "uninitialised":
         return None
     if isinstance(finding.detail, str):
@@ -119,8 +142,10 @@ def bounds(case: Case) -> Mismatch | None:
         finding.detail,
         "one poison",
         "another",
-        effect="Whatever lies next to the tensor leaks into the result, or the process crashes at a page boundary.",
-        cause="A load goes past the end or ignores strides. Multiplying it by zero does not help: 0 * NaN is NaN.",
+        effect="Whatever lies next to the tensor leaks into the result, or the process crashes at a "
+        "page boundary.",
+        cause="A load goes past the end or ignores strides. Multiplying it by zero does not help: "
+        "0 * NaN is NaN.",
         fix=_MASK,
         part=_part(finding.detail),
         script=_script(case, finding),
@@ -130,7 +155,7 @@ def bounds(case: Case) -> Mismatch | None:
 @check("kernel.uninitialised", inputs=_INPUTS)
 def uninitialised(case: Case) -> Mismatch | None:
     """No result or gradient depends on what freshly allocated memory happens to hold."""
-    finding = case.once(("poison", case.op.shrinking), lambda: _examine(case))
+    finding = _finding(case)
     if finding is None or finding.kind != "uninitialised":
         return None
     assert isinstance(finding.detail, Difference)

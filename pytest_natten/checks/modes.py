@@ -11,8 +11,8 @@ from .._engine.backward import Graph, baseline, differentiable, requiring_grad, 
 from .._engine.case import Case, Values, frozen
 from .._engine.compare import Comparison, first_difference
 from .._engine.errors import OpError, Skip, declines
-from ..inputs.call import is_inexact
 from ..inputs.build import Impossible
+from ..inputs.call import is_inexact
 from ..inputs.variations import Resize, Variation
 from .fake import run_fake
 from .registry import Mismatch, check, differing, raising
@@ -56,7 +56,8 @@ def grad_enabled(case: Case) -> Mismatch | None:
         lambda: Graph(case, case.call.copy(), labels).values,
         f"{_with_parameters(labels)}actual = run(tensors)",
         effect="The op works in a test on plain tensors, and not on parameters.",
-        cause="setup_context fails on this input, or the code calls .numpy() on, or branches on, a tensor that requires grad.",
+        cause="setup_context fails on this input, or the code calls .numpy() on, or branches on, a tensor "
+        "that requires grad.",
         fix="Use .detach() where the code leaves torch, and do not branch on requires_grad.",
     )
     # An op with no backward may refuse outright.
@@ -109,9 +110,11 @@ def inference(case: Case) -> Mismatch | None:
 
     advice = {
         "effect": "Serving fails, or differs from training.",
-        "cause": "Inference tensors have no version counter, cannot be saved for backward or updated outside the mode, "
+        "cause": "Inference tensors have no version counter, cannot be saved for backward or updated "
+        "outside the mode, "
         "and skip a kernel that is registered for the Autograd key only.",
-        "fix": "Do not read tensor._version or keep tensors between calls, and register the kernel for a device key.",
+        "fix": "Do not read tensor._version or keep tensors between calls, and register the kernel "
+        "for a device key.",
     }
     inside = "with torch.inference_mode():\n    actual = run({})"
     mode = "under torch.inference_mode"
@@ -176,11 +179,16 @@ def autocast(case: Case) -> Mismatch | None:
     ):
         raise Skip("autocast does not mix the two half-precision dtypes")
     labels = working_labels(case)
-    advice = {
-        "cause": "Autocast stays on inside a custom op's kernel, and changes the dtype of the matrix products there.",
-        "fix": f"Wrap the kernel's body in `with torch.autocast({device!r}, enabled=False)`, or use torch.library.register_autocast.",
+    advice: dict[str, Any] = {
+        "cause": "Autocast stays on inside a custom op's kernel, and changes the dtype of the matrix "
+        "products there.",
+        "fix": f"Wrap the kernel's body in `with torch.autocast({device!r}, enabled=False)`, or use "
+        "torch.library.register_autocast.",
     }
-    script = f"with torch.autocast({device!r}):\n    found, backward = forward(inputs(), grad={labels!r})\nactual = {{**found, **backward()}}"
+    script = (
+        f"with torch.autocast({device!r}):\n    found, backward = forward(inputs(), grad={labels!r})\n"
+        f"actual = {{**found, **backward()}}"
+    )
     try:
         with torch.autocast(device):
             graph = Graph(case, case.call.copy(), labels)
@@ -208,9 +216,12 @@ def autocast(case: Case) -> Mismatch | None:
             return Mismatch(
                 f"under autocast, the fake and real kernels disagree on {label}.dtype",
                 {"real": real.dtype, "fake": fake_dtype},
-                effect="Compiled code under autocast reads the result as the wrong dtype, or differs from eager.",
-                script=f"with torch.autocast({device!r}):\n    real, fake = run(inputs()), fake_results(inputs())\n"
-                f"assert real[{label!r}].dtype == fake[{label!r}].dtype, (real[{label!r}].dtype, fake[{label!r}].dtype)",
+                effect="Compiled code under autocast reads the result as the wrong dtype, or "
+                "differs from eager.",
+                script=f"with torch.autocast({device!r}):\n"
+                "    real, fake = run(inputs()), fake_results(inputs())\n"
+                f"assert real[{label!r}].dtype == fake[{label!r}].dtype, (real[{label!r}].dtype, "
+                f"fake[{label!r}].dtype)",
                 **advice,
             )
     if case.eager.random or case.variation.pattern:

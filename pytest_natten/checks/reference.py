@@ -36,7 +36,10 @@ def _likely_cause(case: Case) -> str:
     if "values" in kinds and case.variation.pattern != "random":
         return f"An overflow, a cancellation or a missed branch on {case.variation.pattern} values."
     if any(change.size > change.group.size or change.size % 4 for change in changes.of(Resize)):
-        return "The sample passes, so this size takes another path: a tail after the last whole tile, or a fixed limit."
+        return (
+            "The sample passes, so this size takes another path: a tail after the last whole tile, or "
+            "a fixed limit."
+        )
     return "The kernel and the reference compute different things."
 
 
@@ -48,7 +51,8 @@ def _structure(case: Case, expected: Values) -> Mismatch | None:
         return Mismatch(
             "the op and its reference do not return the same results",
             rows,
-            fix="Return the op's results from the reference, in the same order. Trailing ones may be left out.",
+            fix="Return the op's results from the reference, in the same order. Trailing ones "
+            "may be left out.",
             script="assert len(run(inputs())) >= len(run(inputs(), reference)) > 0",
         )
     for label, due in expected.items():
@@ -107,6 +111,7 @@ def values(case: Case) -> Mismatch | None:
         "op",
         "reference",
         cause=_likely_cause(case),
-        fix="Correct the kernel, or make it reject this input with an exception. If the difference is meant, set rtol and atol.",
+        fix="Correct the kernel, or make it reject this input with an exception. If the difference is "
+        "meant, set rtol and atol.",
         script=script,
     )

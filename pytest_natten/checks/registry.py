@@ -3,7 +3,7 @@
 import difflib
 import importlib
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeVar
 
@@ -18,8 +18,10 @@ from .families import FAMILIES, family_rank
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_MODULES = ("eager", "state", "schema", "fake", "symbolic", "kernel", "memory", "reference", "gradient_values",
-            "gradients", "modes", "transforms", "compiled", "flops")  # fmt: skip
+_MODULES = (
+    *("eager", "state", "schema", "fake", "symbolic", "kernel", "memory", "reference"),
+    *("gradient_values", "gradients", "modes", "transforms", "compiled", "flops"),
+)
 
 
 @dataclass
@@ -36,6 +38,7 @@ class Mismatch:
     place: tuple[str, int] | None = None  # the same, where it is known exactly
     script: str = "run(inputs())"  # the end of the repro script; see reports/repro.py for its vocabulary
     other_inputs: Call | None = None  # available to that script as other_inputs()
+    earlier_calls: Sequence[Call] = ()  # available to it as earlier_calls()
     difference: Difference | None = None
     error: BaseException | None = None
     shown: Call | None = None  # the input at fault, if it is not the case's own

@@ -9,7 +9,10 @@ from .._torch_private import ops
 from ..inputs.call import argument_of
 from .registry import Mismatch, check, raising
 
-_ALIAS_EFFECT = "Writing to one changes the other, autograd's version check misfires, and compiled code reuses live memory."
+_ALIAS_EFFECT = (
+    "Writing to one changes the other, autograd's version check misfires, and compiled code "
+    "reuses live memory."
+)
 
 
 def _mutation(op: ops.OpOverload, label: str, **details: object) -> Mismatch:
@@ -17,8 +20,10 @@ def _mutation(op: ops.OpOverload, label: str, **details: object) -> Mismatch:
     return Mismatch(
         f"the kernel writes to {label}, and the schema does not say so",
         effect="The caller's tensor is overwritten, and compiled code may reorder or drop the write.",
-        fix=f"Work on a copy, or declare the write: mutates_args=({name!r},), or `Tensor(a!) {name}` in a schema.",
-        script=f"tensors = inputs()\ncall(tensors)\ntorch.testing.assert_close(tensors[{label!r}], inputs()[{label!r}], "
+        fix=f"Work on a copy, or declare the write: mutates_args=({name!r},), or `Tensor(a!) "
+        f"{name}` in a schema.",
+        script="tensors = inputs()\ncall(tensors)\n"
+        f"torch.testing.assert_close(tensors[{label!r}], inputs()[{label!r}], "
         "rtol=0, atol=0, equal_nan=True, check_stride=True)",
         inner=op,
         **details,  # type: ignore[arg-type]
@@ -72,7 +77,10 @@ def aliasing(case: Case) -> Mismatch | None:
     """Outputs share no memory with the inputs or each other, unless the schema says so."""
     if case.refusal and not is_aliasing_error(case.refusal):
         raise Skip("the op refuses this input")
-    cause = "A path of the kernel returns its input or a view, as .contiguous(), .to() and .reshape() do when they can."
+    cause = (
+        "A path of the kernel returns its input or a view, as .contiguous(), .to() and .reshape() do "
+        "when they can."
+    )
     fix = "Allocate each output on its own, or .clone() it."
     for inner in inner_calls(case):
         if inner.aliasing_error:
@@ -90,7 +98,8 @@ def aliasing(case: Case) -> Mismatch | None:
                 cause="The outputs are parts of one allocation." if between_outputs else cause,
                 fix=fix,
                 script="tensors = inputs()\nfound = {**tensors, **labelled(call(tensors))}\n"
-                f"assert found[{output!r}].untyped_storage() is not found[{other!r}].untyped_storage(), 'one storage'",
+                f"assert found[{output!r}].untyped_storage() is not "
+                f"found[{other!r}].untyped_storage(), 'one storage'",
                 inner=inner.op,
                 shown=inner.call,
             )

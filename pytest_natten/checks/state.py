@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,9 +14,11 @@ from .._engine.case import AFTER, Case, Values, frozen, output_values, same_bits
 from .._engine.compare import Difference, first_difference
 from .._engine.errors import OpError, Skip
 from .._engine.op import Op
+from .._engine.tracing import forward_ops
+from .._torch_private import ops
 from ..inputs.build import Impossible, build
 from ..inputs.call import Call, is_plain
-from ..inputs.variations import Fill, Variation
+from ..inputs.variations import Fill, SetArgument, Variation
 from .registry import Mismatch, check, differing
 
 _RESTORE = (
@@ -76,7 +79,8 @@ def _reseeded(case: Case) -> Mismatch | None:
         {"next number": f"{stuck} is {first[stuck]:.6f} after every call, whatever the seed was before"},
         effect="Dropout, shuffling and initialisation repeat the same numbers after each call.",
         fix="Draw from a private torch.Generator(), or wrap the seeding in torch.random.fork_rng().",
-        script=f"{imports}run(inputs(), seed=1)\nfirst = {stuck}\nrun(inputs(), seed=2)\nassert {stuck} != first",
+        script=f"{imports}run(inputs(), seed=1)\nfirst = {stuck}\nrun(inputs(), seed=2)\n"
+        f"assert {stuck} != first",
     )
 
 
@@ -87,15 +91,17 @@ def global_state(case: Case) -> Mismatch | None:
         return _leak(case.eager.leaked, "the op")
     if case.eager.random and (mismatch := _reseeded(case)):
         return mismatch
+    threads = 3 if torch.get_num_threads() == 2 else 2
+    other_threads = "torch.get_num_threads()", f"torch.set_num_threads({threads})", threads
     if case.variation.kinds - {"arguments", "dtypes"}:
-        return None
+        # One thread is what a kernel sets for small inputs.
+        return _leak_from(case, *other_threads) if torch.get_num_threads() == 1 else None
     if labels := working_labels(case):
         Graph(case, case.call.copy(), labels).gradients()
         if case.op.leaked:
             return _leak(case.op.leaked, "the backward", run=f"run(inputs(), grad={labels!r})")
-    threads = 3 if torch.get_num_threads() == 2 else 2
-    unusual = {"torch.get_num_threads()": (f"torch.set_num_threads({threads})", threads), **_UNUSUAL}
-    return next(filter(None, (_leak_from(case, name, *how) for name, how in unusual.items())), None)
+    unusual = [other_threads, *((name, *how) for name, how in _UNUSUAL.items())]
+    return next(filter(None, (_leak_from(case, *setting) for setting in unusual)), None)
 
 
 def other_values(case: Case, draw: int = 1) -> Case | None:
@@ -155,11 +161,43 @@ def _run_in_order(
     return results
 
 
-def _in_reverse(root: Case) -> dict[Variation, Values]:
-    """The core inputs' results in a process that meets them in the opposite order."""
-    variations = [v for v in planner.core(root) if "overloads" not in v.kinds and planner.works(root, v)]
-    variations += [other.variation for v in variations[:1] if (other := other_values(root.varied(v)))]
-    return root.op.link.ask(functools.partial(_run_in_order, variations[::-1], root.eager.written)) or {}
+def _in_new_process(root: Case) -> dict[Variation, Values]:
+    """Results of a process that meets other arguments, values and dtypes before the plain inputs."""
+    plan = planner.plan_of(root)
+    flags = [change for change in plan.arguments if isinstance(change, SetArgument)]
+    halves = [cast for cast in plan.casts if cast.dtype == torch.bfloat16 and not cast.mixed]
+    first = [
+        plan.base.plus(*flags),
+        *(plan.base.plus(change) for change in flags),
+        plan.base,
+        plan.odd.plus(*halves),
+    ]
+    order = [
+        *(variation.plus(Fill("random", 1)) for variation in first),
+        *reversed(planner.core(root)),
+        root.variation,
+    ]
+    usable = [v for v in dict.fromkeys(order) if "overloads" not in v.kinds and planner.works(root, v)]
+    return root.op.link.ask(functools.partial(_run_in_order, usable, root.eager.written)) or {}
+
+
+def _handed_out_twice(case: Case, call: Call, first: Values) -> Mismatch | None:
+    given = {ops.storage_key(tensor) for tensor in call.tensors.values()}
+    second = case.run(case.call.copy())
+    for label, tensor in first.items():
+        if not (is_plain(tensor) and tensor.numel() and is_plain(second.get(label))):
+            continue
+        if ops.storage_key(tensor) == ops.storage_key(second[label]) not in given and forward_ops(case):
+            return Mismatch(
+                f"two calls return the same memory as {label}",
+                effect="A later call overwrites the result, and a caller who writes to it, as Inductor "
+                "does, spoils the op.",
+                cause="The kernel returns a cached tensor, or a buffer that it uses again.",
+                fix="Return a .clone() of it.",
+                script="first, second = labelled(call(inputs())), labelled(call(inputs()))\n"
+                f"assert first[{label!r}].data_ptr() != second[{label!r}].data_ptr(), 'one buffer'",
+            )
+    return None
 
 
 @check("state.calls", inputs=planner.core)
@@ -175,6 +213,8 @@ def calls_are_independent(case: Case) -> Mismatch | None:
         return _stale(
             difference, "two calls with the same input and seed give different results", cause, script
         )
+    if mismatch := _handed_out_twice(case, call, first):
+        return mismatch
     other = other_values(case)
     if other is None:
         return None
@@ -183,7 +223,10 @@ def calls_are_independent(case: Case) -> Mismatch | None:
     case.run(other.call.copy())
     for label, tensor in kept.items():
         if not same_bits(tensor, before[label]):
-            script = "first = call(inputs())\nexpected = results(first)\nrun(other_inputs())\ncheck(results(first), expected)"
+            script = (
+                "first = call(inputs())\nexpected = results(first)\nrun(other_inputs())\n"
+                "check(results(first), expected)"
+            )
             difference = Difference(label, "it changed during the next call", tensor, before[label])
             cause = "The kernel returns a buffer that it uses again."
             return _stale(difference, "a later call overwrites an earlier result", cause, script, other.call)
@@ -193,28 +236,29 @@ def calls_are_independent(case: Case) -> Mismatch | None:
     ):
         script = (
             "expected = run(other_inputs())\ntensors = inputs()\nrun(tensors)\n"
-            "for name, new in other_inputs().items():\n    tensors[name].data.copy_(new)\ncheck(run(tensors), expected)"
+            "for name, new in other_inputs().items():\n    tensors[name].data.copy_(new)\n"
+            "check(run(tensors), expected)"
         )
         cause = "A cache keyed by address or identity. An optimiser step changes the values and keeps both."
         return _stale(
             difference, "the result is stale after the inputs are updated in place", cause, script, other.call
         )
-    fresh = case.root.once("in reverse", lambda: _in_reverse(case.root))
-    for later in (case, other):
-        expected = fresh.get(later.variation, {})
-        if difference := first_difference(later, later.eager.values, expected):
-            earlier = case.root.call if later.variation.changes else other.call
-            cause = "A cache whose key leaves out an argument's values, dtype or size, or a flag."
-            mismatch = _stale(
-                difference, "the result depends on the order of calls", cause, _ORDER_SCRIPT, earlier
-            )
-            mismatch.shown = later.call
-            return mismatch
+    fresh = case.root.once("in a new process", lambda: _in_new_process(case.root))
+    if difference := first_difference(case, fresh.get(case.variation, case.eager.values), _outputs(case)):
+        cause = "A cache whose key leaves out an argument's values, dtype or size, or a flag."
+        earlier = [case.varied(v).call for v in itertools.takewhile(case.variation.__ne__, fresh)]
+        mismatch = _stale(difference, "the result depends on the order of calls", cause, _ORDER_SCRIPT)
+        mismatch.earlier_calls = [*earlier, case.root.call] if case.variation.changes else earlier
+        return mismatch
     return None
 
 
+def _outputs(case: Case) -> Values:
+    return {label: value for label, value in case.eager.values.items() if not label.endswith(AFTER)}
+
+
 _ORDER_SCRIPT = """\
-import os, pickle
+import pickle
 reader, writer = os.pipe()
 if os.fork() == 0:  # a process that meets this input first
     with os.fdopen(writer, "wb") as pipe:
@@ -222,5 +266,6 @@ if os.fork() == 0:  # a process that meets this input first
     os._exit(0)
 os.close(writer)
 expected = pickle.load(os.fdopen(reader, "rb"))
-run(other_inputs())
+for args, kwargs in earlier_calls():
+    op(*args, **kwargs)
 check(run(inputs()), expected)"""

@@ -84,7 +84,7 @@ def _inputs(root: Case) -> list[Variation]:
 
 
 def _specialised(case: Case, inner: InnerCall, trace: Trace, position: int) -> Mismatch | None:
-    """A size that is a constant here, and another constant in a neighbouring input that differs only in sizes."""
+    """A size that is one constant here, and another in an input that differs only in sizes."""
     counts = [c for c in case.variation.of(SetArgument) if type(c.value) is int]
     for without in (case.variation.of(Resize), counts):
         try:
@@ -101,19 +101,22 @@ def _specialised(case: Case, inner: InnerCall, trace: Trace, position: int) -> M
                 if (
                     min(value, other.constants.get(size, 0)) > 1
                     and other.constants[size] != value
-                    and not _follows_constant(inner, other_inner, size)
+                    and not _follows_constant(inner, other_inner)
                 ):
                     return Mismatch(
                         f"the fake kernel turns {size} into a constant under dynamic shapes",
                         {
-                            "traced as": f"exactly {value}, though the op also works with {other.constants[size]}"
+                            "traced as": f"exactly {value}, though the op also works with "
+                            f"{other.constants[size]}"
                         },
-                        effect="Every new size recompiles, until Dynamo gives up and runs eagerly; export with a dynamic size fails.",
+                        effect="Every new size recompiles, until Dynamo gives up and runs eagerly; export "
+                        "with a dynamic size fails.",
                         cause=_SYMBOLIC,
                         fix="Build the result's shape from the input's sizes without converting them.",
                         part="fake",
                         script="found = fake_results(inputs(), dynamic=True, with_inputs=True)\n"
-                        f"size = found[{size.rpartition('.shape')[0]!r}].shape{size.rpartition('.shape')[2]}\n"
+                        "size = "
+                        f"found[{size.rpartition('.shape')[0]!r}].shape{size.rpartition('.shape')[2]}\n"
                         "assert isinstance(size, torch.SymInt) and not size.node.expr.is_number, size",
                         inner=inner.op,
                         shown=inner.call,
@@ -126,8 +129,8 @@ def _all_symbolic(inner: InnerCall, changes: list[SetArgument]) -> bool:
     return all(types.get(change.name) == "SymInt" and "dim" not in change.name for change in changes)
 
 
-def _follows_constant(inner: InnerCall, other: InnerCall, size: str) -> bool:
-    """The calls also differ in an argument that cannot be symbolic, which may be where the size comes from."""
+def _follows_constant(inner: InnerCall, other: InnerCall) -> bool:
+    """The calls also differ in an argument that cannot be symbolic, and the size may come from it."""
     fixed = (
         p.name
         for p in ops.parameters(inner.op)
@@ -146,7 +149,8 @@ def dynamic(case: Case) -> Mismatch | None:
                 trace.error,
                 effect=NO_COMPILE.replace(
                     "exported.",
-                    "exported with dynamic shapes, which torch.compile switches to at the second size it sees.",
+                    "exported with dynamic shapes, which torch.compile switches to at the "
+                    "second size it sees.",
                 ),
                 cause=_SYMBOLIC,
                 fix="Accept torch.SymInt wherever the fake kernel accepts an int.",
@@ -158,7 +162,10 @@ def dynamic(case: Case) -> Mismatch | None:
         for label, sizes in trace.shapes.items():
             fixed = inner.fake.outputs.get(label)
             if isinstance(fixed, Tensor) and sizes != [fake.value_of(size) for size in fixed.shape]:
-                script = f"size = fake_results(inputs(), dynamic=True)[{label!r}].shape\nassert size == run(inputs())[{label!r}].shape"
+                script = (
+                    f"size = fake_results(inputs(), dynamic=True)[{label!r}].shape\n"
+                    f"assert size == run(inputs())[{label!r}].shape"
+                )
                 return disagreement(
                     inner,
                     label,

@@ -51,7 +51,7 @@ def _batchings(case: Case) -> Iterator[dict[str, int]]:
 
 
 def _is_stated_limit(error: Exception) -> bool:
-    """Torch has no rule for something, or the rule itself says no, rather than tripping or passing bad arguments on."""
+    """Torch lacks a rule, or the rule itself says no, rather than tripping or passing bad arguments on."""
     frames = traceback.extract_tb(error.__traceback__)
     dispatches = sum(frame.name == "__call__" and frame.filename.endswith("_ops.py") for frame in frames)
     explicit = (
@@ -96,8 +96,10 @@ def _vmapped(case: Case, examples: Sequence[Call], in_dims: dict[str, int]) -> M
 
     details: dict[str, Any] = {
         "effect": "torch.vmap and per-sample gradients fail, or mix up examples.",
-        "cause": "The rule assumes that every input is batched, or that the batch is axis 0, or does not shift a dim argument.",
-        "fix": "Move each batched input's in_dims axis to the front, handle None for the others, and return the right out_dims.",
+        "cause": "The rule assumes that every input is batched, or that the batch is axis 0, or does not "
+        "shift a dim argument.",
+        "fix": "Move each batched input's in_dims axis to the front, handle None for the others, and "
+        "return the right out_dims.",
         "part": "vmap",
         "other_inputs": case.call.replace(batch),
         "script": f"""\
@@ -173,7 +175,8 @@ from torch.autograd import forward_ad
 tensors, tangents = contiguous(inputs()), other_inputs()
 with forward_ad.dual_level():
     duals = {{name: forward_ad.make_dual(tensors[name], tangents[name]) for name in {labels!r}}}
-    found = {{name: forward_ad.unpack_dual(value) for name, value in labelled(call({{**tensors, **duals}})).items() if name in {used!r}}}
+    outputs = labelled(call({{**tensors, **duals}}))
+    found = {{name: forward_ad.unpack_dual(outputs[name]) for name in {used!r}}}
 assert all(pair.tangent is not None for pair in found.values()), "the tangent is lost"
 by_jvp = sum((weights(name, pair.primal) * pair.tangent).sum() for name, pair in found.items())
 gradients = run(inputs(), grad={labels!r})
@@ -209,7 +212,8 @@ torch.testing.assert_close(by_jvp, by_backward, rtol=0.05, atol=1e-3)"""
         cause="register_autograd defines no forward rule, and the tangent is dropped."
         if not by_jvp
         else "The jvp formula is wrong.",
-        fix="Wrap the op in a torch.autograd.Function with a jvp. Without one, such a Function raises, which is also sound.",
+        fix="Wrap the op in a torch.autograd.Function with a jvp. Without one, such a Function raises, "
+        "which is also sound.",
         **details,
     )
 

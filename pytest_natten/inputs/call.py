@@ -60,7 +60,7 @@ def is_inexact(value: Any) -> bool:
 
 def view_storage(storage: torch.UntypedStorage, like: Tensor, offset: int) -> Tensor:
     tensor = torch.empty(0, dtype=like.dtype, device=like.device)
-    return tensor.set_(storage, offset, like.shape, like.stride())  # type: ignore[call-overload]
+    return tensor.set_(storage, offset, like.shape, like.stride())
 
 
 def byte_span(tensor: Tensor) -> tuple[int, int]:

@@ -4,25 +4,26 @@ A draw names no op: it says "the third tensor", not "weight". So one set of draw
 made once, in the parent process. Shrinking is ours (plan.py), because it has to survive crashes.
 """
 
+import contextlib
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 # Hypothesis mixes integers from the user's source into ranges beyond 100, and seeds would not replay.
 _ANY = 60
+_PER_EXAMPLE = 16
 
 
 class Draw(NamedTuple):
     """Each int picks from the op's own list, modulo its length. None leaves that aspect alone."""
 
-    sample: int
     sizes: tuple[int | None, ...]
-    layouts: tuple[tuple[int, str], ...]
+    layouts: tuple[tuple[int, str] | None, ...]
     dtype: torch.dtype | None
     mixed_dtype: int | None
     pattern: str | None
-    arguments: tuple[int, ...]
+    arguments: tuple[int | None, ...]
     share: int | None
     overload: int | None
 
@@ -40,37 +41,45 @@ def draws(seed: int, count: int) -> tuple[Draw, ...]:
         ) from error
     from .. import strategies
 
-    pick = st.integers(0, _ANY - 1)
-    seldom = st.tuples(st.integers(0, 3), pick).map(lambda pair: pair[1] if pair[0] == 3 else None)
-    size = st.none() | strategies.sizes(1) | strategies.sizes(0, 33)
-    strategy = st.builds(
-        Draw,
-        pick,
-        st.tuples(*[size] * 6),
-        st.lists(st.tuples(pick, strategies.layouts()), max_size=3).map(tuple),
-        st.none() | strategies.dtypes(),
-        seldom,
-        st.none() | strategies.value_patterns(),
-        st.lists(pick, max_size=3).map(tuple),
-        seldom,
-        seldom,
-    )
-    found: list[Draw] = []
+    def sometimes(strategy: st.SearchStrategy[Any], times_in_eight: int) -> st.SearchStrategy[Any]:
+        chance = st.sampled_from([False] * (8 - times_in_eight) + [True] * times_in_eight)
+        return st.tuples(chance, strategy).map(lambda pair: pair[1] if pair[0] else None)
 
-    # Early examples are close to the simplest one, which is the sample itself: draw more, keep the last.
+    pick = st.integers(0, _ANY - 1)
+    one = st.builds(
+        Draw,
+        st.tuples(*[sometimes(strategies.sizes(), 5)] * 6),
+        st.tuples(*[sometimes(st.tuples(pick, strategies.layouts()), 3)] * 3),
+        sometimes(strategies.dtypes(), 5),
+        sometimes(pick, 1),
+        sometimes(strategies.value_patterns(), 3),
+        st.tuples(*[sometimes(pick, 3)] * 3),
+        sometimes(pick, 1),
+        sometimes(pick, 2),
+    )
+    found: dict[Draw, None] = {}
+
+    class Enough(BaseException):
+        pass
+
+    # Consecutive examples are mutations of each other, while the draws within one are independent.
     @hypothesis.seed(seed)
     @hypothesis.settings(
         hypothesis.settings.get_profile("default"),
-        max_examples=3 * count + 10,
+        max_examples=count + 9,
         database=None,
         deadline=None,
         phases=[hypothesis.Phase.generate],
         suppress_health_check=list(hypothesis.HealthCheck),
         verbosity=hypothesis.Verbosity.quiet,
     )
-    @hypothesis.given(strategy)
-    def collect(draw: Draw) -> None:
-        found.append(draw)
+    @hypothesis.given(st.tuples(*[one] * _PER_EXAMPLE))
+    def collect(example: tuple[Draw, ...]) -> None:
+        known = {draw.sizes for draw in found}
+        found.update(dict.fromkeys(d for d in example if d.sizes not in known and any(d.sizes)))
+        if len(found) >= count:
+            raise Enough
 
-    collect()
-    return tuple(found[::-3][:count])
+    with contextlib.suppress(Enough):
+        collect()
+    return tuple(found)[:count]

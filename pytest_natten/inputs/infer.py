@@ -10,6 +10,7 @@ from .._torch_private.ops import Parameter
 from .call import is_inexact, leaves
 from .samples import BoundSample
 from .shapes import Place, SizeGroup
+from .values import MATRICES
 from .variations import Change, NewTensor, Omitted, Resize, SetArgument, SetLength
 
 _MAX_SPLITS_TRIED = 24
@@ -23,6 +24,9 @@ class Prober(Protocol):
 
         None guards them all. `crash` is the answer if the call kills the process.
         """
+
+    def resizes_a_result(self, change: Change) -> bool:
+        """Whether the shape of some result follows."""
 
     def refuses(self, change: Change) -> bool:
         """Whether the op itself raises an exception."""
@@ -38,7 +42,10 @@ def _moves(prober: Prober, sample: BoundSample, group: SizeGroup) -> bool:
     others = [label for label in sample.call.tensors if all(place.label != label for place in group.places)]
     larger = Resize(group, _larger(group.size))
     if prober.accepts(larger, guarded=others, crash=True):
-        return True
+        # A lookup table may always be longer. It is free only if it may also be shorter.
+        table = others and len(group.places) == 1 and group.size >= 4 and not prober.resizes_a_result(larger)
+        shorter = Resize(group, group.size // 2)
+        return not table or prober.accepts(shorter) or prober.refuses(shorter)
     nearby = (Resize(group, size) for size in (group.size + 1, group.size // 2) if size > 1)
     return prober.refuses(larger) and any(prober.accepts(change, guarded=others) for change in nearby)
 
@@ -58,7 +65,14 @@ def _subsets(places: Sequence[Place], sample: BoundSample) -> list[tuple[Place, 
         found += [(place,) for place in places]
         if len(places) <= 6:
             found += [*itertools.combinations(places, 2), *itertools.combinations(places, 3)]
-    proper = [subset for subset in dict.fromkeys(found) if len(subset) < len(places)]
+    square = [
+        label for label, domain in sample.domains.items() if getattr(domain, "structure", None) in MATRICES
+    ]
+
+    def keeps_square(subset: tuple[Place, ...]) -> bool:
+        return all(sum(p.label == label and from_end(p) >= -2 for p in subset) != 1 for label in square)
+
+    proper = [subset for subset in dict.fromkeys(found) if len(subset) < len(places) and keeps_square(subset)]
     return sorted(proper[:_MAX_SPLITS_TRIED], key=len)
 
 

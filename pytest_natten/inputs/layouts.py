@@ -12,7 +12,7 @@ def axis_order(tensor: Tensor) -> list[int]:
     """Axes from the slowest in memory to the fastest."""
     if tensor.is_contiguous() or 0 in tensor.stride():
         return list(range(tensor.dim()))
-    return sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+    return sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int], step: int = 1, padding: int = 0) -> list[int]:

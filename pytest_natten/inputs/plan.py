@@ -37,6 +37,7 @@ class Plan:
     """What is known about how one sample can vary."""
 
     base: Variation  # the sample, made smaller if it is large
+    odd: Variation  # as many sizes as possible odd, and unlike each other
     groups: list[SizeGroup]
     arguments: list[Change]
     overloads: list[Overload]
@@ -44,7 +45,6 @@ class Plan:
     shares: list[Share] = field(default_factory=list)
     casts: list[Cast] = field(default_factory=list)
     other: list[Change] = field(default_factory=list)
-    odd: Variation = Variation(0)  # as many sizes as possible odd, and unlike each other
 
     def list_tensor_changes(
         self, sample: BoundSample, written: Collection[str], dtypes: Sequence[torch.dtype] | None
@@ -122,7 +122,9 @@ class Plan:
                 changes.append(Resize(group, size))
                 room = max(room * max(group.size, 1) // max(size, group.size, 1), 1)
         relayouts = (
-            Relayout((labels[pick % len(labels)],), layout) for pick, layout in draw.layouts if labels
+            Relayout((labels[pick % len(labels)],), layout)
+            for pick, layout in filter(None, draw.layouts)
+            if labels
         )
         changes += [change for change in relayouts if change in self.layouts]
         changes += [cast for cast in self.casts if not cast.mixed and cast.dtype == draw.dtype]
@@ -131,7 +133,7 @@ class Plan:
         changes += picked(self.shares, draw.share) + picked(self.overloads, draw.overload)
         variation = self.base.plus(*changes)
         # In half precision, extreme values overflow or cancel in the intermediates of healthy ops.
-        extreme = draw.pattern in ("large", "small", "shifted")
+        extreme = draw.pattern in ("wide", "large", "small", "shifted")
         if draw.pattern and not (extreme and any(cast.dtype in _HALVES for cast in variation.of(Cast))):
             variation = variation.plus(Fill(draw.pattern))
         return variation
@@ -184,12 +186,14 @@ def _shares(sample: BoundSample, written: Collection[str]) -> Iterator[Share]:
             yield Share(pair, "transposes")
     if len(tensors) > 1:
         yield Share(tuple(tensors), "adjacent")
+        yield Share(tuple(tensors)[::-1], "adjacent")
         rows = next(iter(tensors.values())).shape[:-1]
         alike = tuple(
             label for label, tensor in tensors.items() if tensor.dim() > 1 and tensor.shape[:-1] == rows
         )
         if len(alike) > 1:
             yield Share(alike, "interleaved")
+            yield Share(alike[::-1], "interleaved")
 
 
 def _casts(sample: BoundSample, dtypes: Sequence[torch.dtype]) -> Iterator[Cast]:

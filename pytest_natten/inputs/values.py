@@ -10,7 +10,20 @@ from torch import Tensor
 
 from .call import is_inexact
 
-PATTERNS = ("random", "zeros", "constant", "positive", "negative", "ties", "large", "small", "shifted")
+PATTERNS = (
+    "random",
+    "zeros",
+    "constant",
+    "positive",
+    "negative",
+    "ties",
+    "wide",
+    "large",
+    "small",
+    "shifted",
+)
+NON_FINITE = "non-finite"
+MATRICES = ("symmetric", "lower", "upper")
 # Values drawn from a continuum, at the scale of the sample: a function is almost surely smooth there.
 GENERIC_PATTERNS = ("random", "positive", "negative")
 _INSPECTED_ELEMENTS = 1 << 16
@@ -71,6 +84,11 @@ class FloatDomain:
         unit = torch.rand(tuple(shape), generator=generator, dtype=torch.float64)
         if pattern == "constant":
             return unit.fill_(low + 0.8 * (high - low))
+        if pattern == NON_FINITE:
+            kinds = torch.tensor(
+                [math.nan, high, math.inf, low, -math.inf if self.signed else high], dtype=unit.dtype
+            )
+            return kinds[torch.arange(unit.numel()) % len(kinds)].view(unit.shape)
         if pattern == "ties":
             unit = unit.mul_(3).floor_().div_(2)
         if not self.signed:
@@ -84,7 +102,7 @@ class FloatDomain:
                 high = low / 4
             case "shifted":
                 low, high = low + 8 * (high - low), high + 8 * (high - low)
-        scale = {"large": 64, "small": 1 / 64}.get(pattern, 1)
+        scale = {"wide": 5, "large": 64, "small": 1 / 64}.get(pattern, 1)
         return unit.mul_((high - low) * scale).add_(low * scale)
 
     def draw(self, shape: Sequence[int], pattern: str, generator: torch.Generator) -> Tensor:
@@ -112,7 +130,7 @@ def keep_structure(x: Tensor, structure: str | None) -> Tensor:
     """Project values, or a direction to move them in, onto the structure."""
     if structure == "probabilities":
         return x - x.mean(-1, keepdim=True)
-    if structure in ("symmetric", "lower", "upper") and x.shape[-1] == x.shape[-2]:
+    if structure in MATRICES and x.shape[-1] == x.shape[-2]:
         return (x + x.mH) / 2 if structure == "symmetric" else x.tril() if structure == "lower" else x.triu()
     return x
 
@@ -150,9 +168,10 @@ class ExactDomain:
             return _resample(sample, shape, pattern, generator)
         if self._permutation and not self._sorted:
             x = torch.rand(tuple(shape), generator=generator).argsort().to(sample.dtype)
+        elif tuple(shape) == sample.shape and pattern == "kept":
+            x = sample.clone()
         else:
-            x = sample.clone() if tuple(shape) == sample.shape and pattern == "kept" else None
-            x = _resample(sample, shape, pattern, generator) if x is None else x
+            x = _resample(sample, shape, pattern, generator)
         for old, new in resized.items():
             if self.high < old:  # perhaps indices into that axis
                 if new == 0:

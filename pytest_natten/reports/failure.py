@@ -1,12 +1,18 @@
 """Turns a mismatch into a message that can be acted on without opening the plugin's source."""
 
+import contextlib
 import shlex
+import sys
 import textwrap
+import traceback
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
+from .._engine.backward import Graph, differentiable
 from .._engine.case import Case
-from .._engine.errors import summarize, users_frame
+from .._engine.errors import Fatal, OpError, summarize, users_frame
+from .._engine.isolation import is_users_file
 from .._engine.tracing import forward_ops
 from .._torch_private import ops
 from ..checks.registry import Mismatch
@@ -17,13 +23,39 @@ _LABEL_WIDTH = 16
 _TEXT_WIDTH = 100
 
 
+def _first_users_function(case: Case, backward: bool) -> tuple[str, int] | None:
+    """The first of the user's Python functions that the dispatcher, or the backward, calls."""
+    found: list[tuple[str, int]] = []
+
+    def on_event(frame: FrameType, event: str, arg: Any) -> None:
+        if event == "call" and is_users_file(frame.f_code.co_filename) and not found:
+            callers = (caller.f_globals.get("__name__") for caller, _ in traceback.walk_stack(frame))
+            if backward or ops.OpOverload.__module__ in callers:
+                found.append((frame.f_code.co_filename, frame.f_code.co_firstlineno))
+
+    with contextlib.suppress(OpError, Fatal), case.op.step("probe", case.variation):
+        graph = Graph(case, case.call.copy(), differentiable(case).labels) if backward else None
+        previous = sys.getprofile()
+        sys.setprofile(on_event)
+        try:
+            graph.gradients() if graph else case.run(case.call.copy())
+        finally:
+            sys.setprofile(previous)
+    return found[0] if found else None
+
+
 def place_of(case: Case, mismatch: Mismatch, may_run: bool) -> tuple[str, int] | None:
     """Where the fix most likely goes."""
     if place := mismatch.place or (mismatch.error and users_frame(mismatch.error)):
         return place
-    op = mismatch.inner or case.overload
-    if op is None and may_run and not case.root.refusal:
-        op = next(iter(forward_ops(case)), None)
+    may_run = may_run and not case.refusal
+    op = mismatch.inner or case.overload or (next(iter(forward_ops(case)), None) if may_run else None)
+    # A registration through Library records only the line on which the Library was made.
+    traceable = (
+        may_run and mismatch.part in ("kernel", "backward") and op in (case.overload, *forward_ops(case)[:1])
+    )
+    if traceable and (place := _first_users_function(case, mismatch.part == "backward")):
+        return place
     if op is not None:
         return ops.source_of(op, mismatch.part)
     code = getattr(case.function, "__code__", None)

@@ -36,42 +36,37 @@ class Locator:
         if statement not in self.statements:
             self.statements.append(statement)
 
-    def _namespace(self, file: str, name: str | None = None) -> str:
-        """An expression for the globals of the module in this file."""
-        module = sys.modules.get(name or "") or _module_in(file)
-        if module is not None and not (vars(module).get("__file__") and is_users_file(module.__file__ or "")):
-            return f"vars(importlib.import_module({module.__name__!r}))"
+    def _imported(self, module: types.ModuleType) -> str:
+        file = vars(module).get("__file__")
+        if file and is_users_file(file):
+            return self._imported_from(file, module.__name__)
+        return f"importlib.import_module({module.__name__!r})"
+
+    def _imported_from(self, file: str, name: str) -> str:
+        """Under the name that the module has now, if that leads to this file, and otherwise by its own."""
         path = Path(file).absolute()
-        # Under the name it has now, if that leads to this file, and otherwise by path.
-        parts = module.__name__.split(".") if module and module.__name__ != "__main__" else [path.stem]
-        folder = path.parent if path.stem == "__init__" else path.with_suffix("")
-        if list(folder.parts[-len(parts) :]) != parts:
-            parts = [folder.name]
-        self._need(f"sys.path.insert(0, {str(folder.parents[len(parts) - 1])!r})")
-        return f"vars(importlib.import_module({'.'.join(parts)!r}))"
+        stem = path.parent if path.stem == "__init__" else path.with_name(path.name.partition(".")[0])
+        parts = name.split(".")
+        if list(stem.parts[-len(parts) :]) != parts:
+            parts = [stem.name]
+        self._need(f"sys.path.insert(0, {str(stem.parents[len(parts) - 1])!r})")
+        return f"importlib.import_module({'.'.join(parts)!r})"
+
+    def _registrations(self, op: ops.OpOverload) -> list[str]:
+        """Statements that may register the op, the likeliest first."""
+        files = [place[0] for part in ("kernel", "fake", "backward") if (place := ops.source_of(op, part))]
+        package = sys.modules.get(op.namespace)
+        modules = [package] if package and vars(package).get("__file__") else []
+        modules += filter(None, map(_module_in, files))
+        libraries = (f"torch.ops.load_library({library!r})" for library in sorted(torch.ops.loaded_libraries))
+        return list(dict.fromkeys([*map(self._imported, modules), *libraries]))
 
     def _operator(self, op: ops.OpOverload | ops.OpOverloadPacket) -> str:
         namespace, _, name = ops.name_of(op).partition("::")
         overload = op if isinstance(op, ops.OpOverload) else next(iter(ops.overloads(op)), None)
         if overload is not None and not ops.is_built_in(overload):
-            files = [
-                place[0]
-                for part in ("kernel", "fake", "backward")
-                if (place := ops.source_of(overload, part))
-            ]
-            loads = [
-                self._namespace(file)
-                for file in dict.fromkeys(files)
-                if file.endswith(".py") and Path(file).exists()
-            ]
-            loads = [load.removeprefix("vars(").removesuffix(")") for load in loads]
-            if namespace in sys.modules and vars(sys.modules[namespace]).get("__file__"):
-                loads.insert(0, self._namespace(sys.modules[namespace].__file__ or "", namespace)[5:-1])
-            loads += [
-                f"torch.ops.load_library({library!r})" for library in sorted(torch.ops.loaded_libraries)
-            ]
             registered = f"hasattr(torch.ops.{namespace}, {name.partition('.')[0]!r})"
-            for load in dict.fromkeys(loads):
+            for load in self._registrations(overload):
                 self._need(f"if not {registered}:\n    {load}")
             hint = f"{namespace}::{name} is registered inside a function: call that function above this line"
             self._need(f"assert {registered}, {hint!r}")
@@ -93,7 +88,7 @@ class Locator:
             ]
             if member is value or paths:
                 assert module
-                return f"{self._namespace(vars(module).get('__file__') or '', module.__name__)}[{key!r}]{''.join(paths[:1])}"
+                return f"vars({self._imported(module)})[{key!r}]{''.join(paths[:1])}"
         return None
 
     def _by_source(self, function: types.FunctionType, depth: int) -> str | None:
@@ -133,15 +128,12 @@ class Locator:
         if operator := ops.as_operator(value):
             return self._operator(operator)
         if isinstance(value, types.ModuleType):
-            return (
-                value.__name__
-                if value is torch
-                else self._namespace(vars(value).get("__file__") or "", value.__name__)[5:-1]
-            )
+            return "torch" if value is torch else self._imported(value)
         if isinstance(value, torch.Generator):
             return f"torch.Generator({str(value.device)!r}).manual_seed({value.initial_seed()})"
         if type(value) in (list, tuple) and depth < _MAX_DEPTH:
-            return f"{type(value).__name__}([{', '.join(self.expression(item, name, depth + 1) for item in value)}])"
+            items = ", ".join(self.expression(item, name, depth + 1) for item in value)
+            return f"{type(value).__name__}([{items}])"
         found = self._by_name(value)
         if found is None and isinstance(value, types.FunctionType) and depth < _MAX_DEPTH:
             found = self._by_source(value, depth)

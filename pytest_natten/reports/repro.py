@@ -25,7 +25,9 @@ from . import repro_helpers
 from .locate import Locator
 
 _INLINE_ELEMENTS = 256
-_HEADER = "import contextlib\nimport importlib\nimport random\nimport sys\nimport zlib\n\nimport torch"
+_HEADER = (
+    "import contextlib\nimport importlib\nimport os\nimport random\nimport sys\nimport zlib\n\nimport torch"
+)
 
 
 class _WithoutAnnotations(ast.NodeTransformer):
@@ -88,9 +90,18 @@ def _inline(call: Call) -> list[str] | None:
         lines.append(f"storage{index} = {_tensor_source(whole)}")
         for label, t in group.items():
             lines.append(
-                f"tensors[{label!r}] = storage{index}.as_strided({list(t.shape)}, {list(t.stride())}, {t.storage_offset()}).detach()"
+                f"tensors[{label!r}] = storage{index}.as_strided({list(t.shape)}, {list(t.stride())}, "
+                f"{t.storage_offset()}).detach()"
             )
     return lines if len(call.tensors) == len(call.all_tensors) else None
+
+
+def _saved(value: Any, name: str, script_path: Path) -> str:
+    """Saves it next to the script, and returns the expression that loads it."""
+    data, path = io.BytesIO(), script_path.with_suffix(f".{name}.pt")
+    torch.save(value, data)
+    write_atomically(path, data.getvalue())
+    return f"torch.load(os.path.join(os.path.dirname(__file__), {path.name!r}))"
 
 
 def _inputs_function(name: str, call: Call, script_path: Path) -> str:
@@ -98,10 +109,7 @@ def _inputs_function(name: str, call: Call, script_path: Path) -> str:
     if lines is not None:
         body = [f"tensors = dict.fromkeys({list(call.all_tensors)!r})", *lines, "return tensors"]
     else:
-        data, path = io.BytesIO(), script_path.with_suffix(f".{name}.pt")
-        torch.save(call.copy().all_tensors, data)
-        write_atomically(path, data.getvalue())
-        body = [f"return torch.load({str(path)!r})"]
+        body = [f"return {_saved(call.copy().all_tensors, name, script_path)}"]
     return f"def {name}():\n" + "".join(f"    {line}\n" for line in body).rstrip()
 
 
@@ -129,6 +137,11 @@ def write_repro(path: Path, title: str, case: Case, mismatch: Mismatch, written:
     other = mismatch.other_inputs
     if other is not None:
         functions.append(_inputs_function("other_inputs", other, path))
+    if "earlier_calls()" in mismatch.script:
+        functions.append(
+            "def earlier_calls():\n"
+            f"    return {_saved([c.split() for c in mismatch.earlier_calls], 'earlier', path)}"
+        )
     functions.append(f"def call(tensors, function=op):\n    return function({spelled(by_key)})")
     if re.search(r"\b[mM]odel\b", mismatch.script):
         names = {label: f"tensor{index}" for index, label in enumerate(call.all_tensors)}
@@ -141,7 +154,8 @@ def write_repro(path: Path, title: str, case: Case, mismatch: Mismatch, written:
     constants = [
         f"SEED = {case.op.settings.seed}",
         f"WRITTEN = {[label for label in written if label in call.tensors]!r}",
-        f"COMPARED = { ({difference.label: min(difference.allowed, 1e30)} if difference else {})!r}  # results, and their tolerance",
+        f"COMPARED = { ({difference.label: min(difference.allowed, 1e30)} if difference else {})!r}  # "
+        "results, and their tolerance",
         "GUARDS = []",
     ]
     heading = "\n".join(

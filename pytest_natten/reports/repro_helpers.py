@@ -91,7 +91,9 @@ def check(actual: Tensors, expected: Tensors) -> None:
     for name, tolerance in (COMPARED or dict.fromkeys(actual.keys() & expected.keys(), 1e-2)).items():
         got, due = (torch.as_tensor(values[name]).detach() for values in (actual, expected))
         wide = torch.complex128 if got.is_complex() else torch.float64
-        relative = 4 * torch.finfo(got.dtype).eps + 1e-5 if got.is_floating_point() else 0
+        relative = (
+            (1 if COMPARED else 4) * torch.finfo(got.dtype).eps + 1e-5 if got.is_floating_point() else 0
+        )
         print(f"{name}:\n  actual   {got}\n  expected {due}")
         torch.testing.assert_close(got.to(wide), due.to(wide), rtol=relative, atol=tolerance, equal_nan=True)
 

@@ -52,7 +52,7 @@ def _write_grid(terminal: pytest.TerminalReporter, grid: Grid) -> None:
             terminal.write(check.ljust(left))
             for op, width in widths.items():
                 cell = grid.cells.get((op, check), "")
-                terminal.write(cell.ljust(width), **_COLOURS.get(cell, {}))
+                terminal.write(cell if op == grid.ops[-1] else cell.ljust(width), **_COLOURS.get(cell, {}))
             terminal.write("\n")
 
 
@@ -62,7 +62,8 @@ def _notes(results: Sequence[dict[str, Any]], verbose: bool) -> Iterator[str]:
         by_op.setdefault(column_of(result), []).append(result)
     for op, own in by_op.items():
         lines = [
-            f"FAIL {r['check']}: {r['message'].splitlines()[0].partition(r['check'] + ': ')[2] or r['message']}"
+            f"FAIL {r['check']}: "
+            f"{r['message'].splitlines()[0].partition(r['check'] + ': ')[2] or r['message']}"
             for r in own
             if cell_of(r) == "FAIL"
         ]
@@ -83,10 +84,12 @@ def _notes(results: Sequence[dict[str, Any]], verbose: bool) -> Iterator[str]:
             yield from (f"  {line}" for line in dict.fromkeys(lines))
 
 
-def summarize(terminal: pytest.TerminalReporter, found: Findings, recorded_failures: Sequence[str]) -> None:
+def summarize(
+    terminal: pytest.TerminalReporter, found: Findings, recorded_failures: Sequence[pytest.TestReport]
+) -> None:
     if recorded_failures:
         terminal.section("failures of recorded ops", red=True)
-        terminal.write_line(github.inert("\n\n".join(recorded_failures)))
+        terminal.write_line(github.inert("\n\n".join(str(report.longrepr) for report in recorded_failures)))
         # So that the last line does not read as all green.
         terminal._add_stats(_RECORDED_FAILURES, recorded_failures)
     terminal.section("custom op checks")

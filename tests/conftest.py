@@ -1,8 +1,11 @@
+import itertools
 import os
 import sys
 
 import pytest
 from _pytest.pytester import SysModulesSnapshot
+
+_serial = itertools.count()
 
 
 @pytest.fixture(autouse=True)
@@ -22,3 +25,9 @@ def _quiet_environment(tmp_path_factory):
         for variable in ("GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY", "GITHUB_WORKSPACE", "EXPECTTEST_ACCEPT"):
             patch.delenv(variable, raising=False)
         yield
+
+
+@pytest.fixture
+def namespace():
+    """A new name for ops, since a process cannot define one twice."""
+    return f"lib{next(_serial)}"

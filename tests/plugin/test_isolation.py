@@ -1,0 +1,131 @@
+import ctypes
+import os
+import random
+import sys
+import threading
+import time
+
+import pytest
+import torch
+
+from pytest_natten import check_op
+
+
+def dying(how, when=lambda x: len(x) > 8):
+    def kernel(x):
+        if when(x):
+            how()
+        return x.contiguous() * 2
+
+    return kernel
+
+
+def abort_with_words():
+    os.write(2, b"kernel.cpp:12: tile overflow\n")
+    os.abort()
+
+
+@pytest.mark.parametrize(
+    ("how", "text"),
+    [
+        (lambda: ctypes.string_at(0), "SIGSEGV"),
+        (abort_with_words, "kernel.cpp:12: tile overflow"),
+        (lambda: os._exit(3), "exit status 3"),
+        (lambda: sys.exit(0), "exit status"),
+    ],
+)
+def test_a_crash_is_a_result_with_a_shrunk_input(define, how, text):
+    op = define("op(Tensor x) -> Tensor", dying(how))
+    runs, shape = check_op(op, (torch.randn(4),), checks=["eager", "fake.shape"]).results
+    assert runs.status == "failed" and text in runs.message and "x: float32[9]" in runs.message
+    assert shape.status == "passed" and "left out; see eager.runs" in shape.message
+
+
+def test_a_crash_fails_whichever_check_was_selected(define):
+    op = define("op(Tensor x) -> Tensor", dying(os.abort))
+    assert not check_op(op, (torch.randn(4),), checks=["fake.shape"]).ok
+
+
+def test_a_crash_on_the_sample_itself(define):
+    op = define("op(Tensor x) -> Tensor", dying(os.abort, when=lambda x: True))
+    report = check_op(op, (torch.randn(4),), skip=["compile"])
+    assert [result.check for result in report.failures] == ["eager.runs"]
+    assert report.failures[0].file == __file__
+    assert "passed" not in {result.status for result in report.results}
+
+
+def test_a_crash_in_the_backward(define):
+    op = define("op(Tensor x) -> Tensor", lambda x: x.contiguous() * 2)
+    torch.library.register_autograd(op.default, lambda ctx, grad: dying(os.abort)(grad))
+    report = check_op(op, (torch.randn(4),), checks=["eager", "grad.values", "grad.layout"])
+    assert [result.status for result in report.results] == ["passed", "failed", "passed"]
+    assert "the backward crashes" in report.failures[0].message
+
+
+@pytest.mark.parametrize("isolation", ["fork", "none"])
+def test_a_hang_is_a_result(define, isolation):
+    release = threading.Event()
+    op = define("op(Tensor x) -> Tensor", dying(release.wait, when=lambda x: len(x) == 0))
+    try:
+        (result,) = check_op(op, (torch.randn(4),), checks=["eager"], timeout=3, isolation=isolation).results
+    finally:
+        release.set()
+    assert (
+        result.status == "failed" and "the kernel hangs" in result.message and "float32[0]" in result.message
+    )
+
+
+def test_runaway_memory_is_a_result(define):
+    def hoard():
+        kept = torch.ones(100 << 20)  # noqa: F841
+        time.sleep(5)
+
+    op = define("op(Tensor x) -> Tensor", dying(hoard, when=lambda x: len(x) == 0))
+    (result,) = check_op(op, (torch.randn(4),), checks=["eager"], memory_limit=200).results
+    assert result.status == "failed" and "memory limit of 200 MiB" in result.message
+
+
+def test_without_a_fork_the_input_is_left_on_disk(pytester):
+    script = pytester.makepyfile(
+        """
+        import os, torch, pytest_natten
+
+        def kernel(x, flag=False):
+            return os.abort() if len(x) == 0 else x * 2
+
+        pytest_natten.check_op(kernel, (torch.randn(4),), checks=["eager"], isolation="none")
+        """
+    )
+    assert pytester.runpython(script).ret != 0
+    (path,) = pytester.path.glob(".natten/repro/last-input-*.pt")
+    saved = torch.load(path)
+    assert saved["version"] == 1 and saved["op"] == "kernel" and saved["args"][0].shape == (0,)
+
+
+@pytest.mark.parametrize("isolation", ["fork", "none"])
+def test_the_caller_is_left_as_it_was(define, isolation, tmp_path):
+    def rude(x):
+        torch.set_default_dtype(torch.float64)
+        torch.manual_seed(1)
+        return x.mul_(2).clone()
+
+    x = torch.randn(4, requires_grad=True)
+    before = x.detach().clone(), torch.get_rng_state(), random.getstate(), torch.get_num_threads()
+    report = check_op(
+        define("op(Tensor x) -> Tensor", rude), (x,), checks=["state", "schema"], isolation=isolation
+    )
+    assert {result.check for result in report.failures} == {"state.global", "schema.mutation"}
+    assert torch.get_default_dtype() == torch.float32 and x.grad is None
+    assert torch.equal(x, before[0]) and torch.equal(torch.get_rng_state(), before[1])
+    assert (random.getstate(), torch.get_num_threads()) == before[2:]
+    assert not list(tmp_path.glob("**/last-input*"))
+
+
+def test_a_worker_can_use_threads_after_the_parent_has():
+    big = torch.randn(512, 512)
+    torch.set_num_threads(max(threads := torch.get_num_threads(), 2))
+    try:
+        big.exp().sum()
+        assert check_op(torch.exp, (big,), checks=["eager"], timeout=30).ok
+    finally:
+        torch.set_num_threads(threads)
