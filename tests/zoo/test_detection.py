@@ -58,6 +58,8 @@ SENTINELS = {
     "flops_forget_batch": "flops.count",
     "convolution_counts_macs": "flops.count",
 }
+# One hangs; the other is a class defined in a function, which a script cannot import.
+NO_REPLAY = {"waits_for_a_tile_that_never_starts", "tangent_has_wrong_sign"}
 warm = functools.cache(warm_up)
 
 
@@ -109,15 +111,13 @@ def test_torch_op_is_cleared(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "check"), [item for item in SENTINELS.items() if FAULTS[item[0]].kind != "hang"]
-)
+@pytest.mark.parametrize(("name", "check"), [item for item in SENTINELS.items() if item[0] not in NO_REPLAY])
 def test_repro_script_fails_until_the_op_is_fixed(name, check):
     # Each child builds the op under the same name, as if its author had edited it between runs.
     def find():
         case = FAULTS[name].build(faulty=True)
         (failure,) = check_op(case.fn, case.args, case.kwargs, case.reference, checks=[check]).failures
-        return failure.repro, is_op(case.fn)
+        return failure.repro, is_op(case.fn) and is_op(FAULTS[name].build().fn)
 
     def replay(faulty):
         FAULTS[name].build(faulty)
