@@ -1,5 +1,6 @@
 """Which positions of a sharded axis each rank needs from the others, and their exchange."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -20,9 +21,10 @@ class Shard(NamedTuple):
     frame: range  # a map on which those queries get the windows that they have on the whole axis
 
 
-def plan_shards(axis: Axis, sizes: Sequence[int]) -> list[Shard]:
+@functools.lru_cache(maxsize=256)
+def plan_shards(axis: Axis, sizes: tuple[int, ...]) -> tuple[Shard, ...]:
     edges = itertools.accumulate(sizes, initial=0)
-    return [_plan(axis, range(start, stop)) for start, stop in itertools.pairwise(edges)]
+    return tuple(_plan(axis, range(start, stop)) for start, stop in itertools.pairwise(edges))
 
 
 def _plan(axis: Axis, own: range) -> Shard:

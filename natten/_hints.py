@@ -8,7 +8,7 @@ from natten.types import KernelSchedule
 _FAMILIES = ("cutlass", "hopper", "blackwell", "flex")
 _BACKENDS = {kind: tuple(f"{family}-{kind}" for family in _FAMILIES) for kind in ("fna", "fmha")}
 _SCHEDULES = tuple(schedule.value for schedule in KernelSchedule)
-_ATTENTION_HINTS = (
+ATTENTION_HINTS = (
     "backend",
     "q_tile_size",
     "kv_tile_size",
@@ -37,8 +37,8 @@ def check_attention_kwargs(hints: Mapping[str, Any]) -> None:
     if not isinstance(hints, Mapping):
         raise TypeError(f"attention_kwargs must be a dict, got {type(hints).__name__}")
     for name in hints:
-        if name not in _ATTENTION_HINTS:
+        if name not in ATTENTION_HINTS:
             raise TypeError(
-                f"attention_kwargs has the unknown key {name!r}: the known ones are {_ATTENTION_HINTS}"
+                f"attention_kwargs has the unknown key {name!r}: the known ones are {ATTENTION_HINTS}"
             )
     check_hints("fmha", hints.get("backend"), hints.get("kernel_schedule"))

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 class Derivatives(Protocol):
     """The differentiation rules of an op. `ctx` is that of a `torch.autograd.Function`."""
 
+    has_forward_mode: ClassVar[bool]
+
     def save(self, ctx: Any, result: Any, *args: Any) -> None: ...
 
     def backward(self, ctx: Any, *grads: Any) -> Sequence[Tensor | None]: ...
@@ -25,6 +27,15 @@ class Derivatives(Protocol):
     def jvp(self, ctx: Any, *tangents: Any) -> Any: ...
 
 
+def hidden_from_dynamo(function: _F) -> _F:
+    """Like `torch.compiler.disable`, but with no cost per call and no import of Dynamo."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+@hidden_from_dynamo
 def call_eagerly(op: OpOverload, args: tuple[Any, ...], tensors: tuple[Any, ...]) -> Any:
     """`op(*args)`, past the Autograd kernel if that has nothing to record: it costs more than a tiny op."""
     if (
@@ -73,10 +84,18 @@ def autograd_kernel(op: OpOverload, name: str, rules: Derivatives) -> Callable[.
         grad_mode, forward_mode = _C.is_grad_enabled(), _C._is_fwd_grad_enabled()
         if not (grad_mode or forward_mode):
             return redispatch(keyset, args)
-        if not _C._are_functorch_transforms_active():
+        if _C._are_functorch_transforms_active():
+            with enable_single_level_autograd_function():
+                return apply(*args, (keyset, grad_mode, forward_mode))
+        # A compiled graph enters forward mode without telling Python, so only `apply` can find its
+        # tangents. An op that refuses them has already raised while that graph was traced.
+        if (
+            rules.has_forward_mode
+            or forward_ad._current_level >= 0
+            or (grad_mode and _C._any_requires_grad(*args))
+        ):
             return apply(*args, (keyset, grad_mode, forward_mode))
-        with enable_single_level_autograd_function():
-            return apply(*args, (keyset, grad_mode, forward_mode))
+        return redispatch(keyset, args)
 
     return kernel
 
@@ -121,14 +140,6 @@ def without_dispatch_key(name: str) -> Callable[[], Any]:
     """A factory of contexts in which the dispatcher skips that key."""
     keys = _C.DispatchKeySet(getattr(_C.DispatchKey, name))
     return lambda: _C._ExcludeDispatchKeyGuard(keys)
-
-
-def hidden_from_dynamo(function: _F) -> _F:
-    """Like `torch.compiler.disable`, but with no cost per call and no import of Dynamo."""
-    frames = _C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    return function
 
 
 def constant_when_compiled(function: _F) -> _F:

@@ -72,7 +72,7 @@ def context_parallel_attention(
     whole = [((t.shape[0], sum(shard_sizes), *t.shape[2:]), query.dtype, t.device) for t in tensors.values()]
     window = check_forward(rank, *whole, None, kernel_size, dilation, is_causal, None, stride).window
 
-    shards = plan_shards(axes_of(whole[0][0][1:-2], window)[0], shard_sizes)
+    shards = plan_shards(axes_of(whole[0][0][1:-2], window)[0], tuple(shard_sizes))
     mine = shards[dist.get_rank(group)]
     key, value = ExchangeHalo.apply(key, value, shards, group)
     result = neighborhood_attention(rank, in_frame(query, mine), key, value, *window, **kwargs)

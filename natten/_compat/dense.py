@@ -5,24 +5,9 @@ from typing import Any
 
 from natten import _attention
 from natten._compat.generation import bind
+from natten._hints import ATTENTION_HINTS
 
-_ORDER_IN_0_20 = (
-    "query",
-    "key",
-    "value",
-    "scale",
-    "backend",
-    "q_tile_size",
-    "kv_tile_size",
-    "backward_q_tile_size",
-    "backward_kv_tile_size",
-    "backward_kv_splits",
-    "backward_use_pt_reduction",
-    "run_persistent_kernel",
-    "kernel_schedule",
-    "torch_compile",
-    "return_lse",
-)
+_ORDER_IN_0_20 = ("query", "key", "value", "scale", *ATTENTION_HINTS, "return_lse")
 
 
 @functools.wraps(_attention.attention, assigned=("__doc__",))

@@ -21,6 +21,8 @@ def _pairs(query: Shape, kernel_size: Sequence[int]) -> int:
 
 
 class _FusedOp(Op):
+    has_forward_mode = False
+
     def __init__(self, rank: int, direction: str) -> None:
         self.rank = rank
         super().__init__(f"na{rank}d_{direction}_op")

@@ -52,6 +52,7 @@ class Op(abc.ABC):
     schema: ClassVar[str]
     layouts: ClassVar[tuple[Layout, ...]]  # one per tensor argument
     follows_autocast: ClassVar[bool] = True
+    has_forward_mode: ClassVar[bool] = True
     # The op in differentiable ATen ops, for ONNX.
     decompose: Callable[..., Any] | None = None
 

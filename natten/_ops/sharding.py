@@ -1,6 +1,8 @@
 """DTensor rules: every op runs shard by shard along the batch or the heads. Importing this registers them."""
 
 import functools
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,6 +29,12 @@ def _along_heads(result: Result | None, args: Sequence[Any]) -> Placement:
     return Shard(result.layout.heads % ndim)
 
 
+def _always_shards_evenly(count: int, mesh_shape: Sequence[int]) -> bool:
+    """Over any of the mesh's axes. DTensor itself rules out more shards than there are entries."""
+    subsets = itertools.product(*((1, size) for size in mesh_shape))
+    return all(count < shards or count % shards == 0 for shards in map(math.prod, subsets))
+
+
 def _strategies(op: Op, *args: Any) -> list[tuple[_Placements, _Placements]]:
     """The placements of the results and of the tensor arguments, for each way to run on one mesh axis."""
     tensors = [(arg, layout) for arg, layout in zip(args, op.layouts, strict=False) if arg is not None]
@@ -38,9 +46,9 @@ def _strategies(op: Op, *args: Any) -> list[tuple[_Placements, _Placements]]:
             [Replicate() if layout.batch is None else Shard(layout.batch) for _, layout in tensors],
         ),
     ]
-    head_counts = {arg.shape[layout.heads] for arg, layout in tensors}
+    head_counts = [arg.shape[layout.heads] for arg, layout in tensors]
     # Grouped query heads must land beside their key head, which only even shards guarantee.
-    if len(head_counts) == 1 or min(head_counts) % args[0].mesh.size() == 0:
+    if max(head_counts) == min(head_counts) or _always_shards_evenly(min(head_counts), args[0].mesh.shape):
         inputs: _Placements = [Shard(layout.heads % arg.ndim) for arg, layout in tensors]
         strategies.append(([_along_heads(result, args) for result in results], inputs))
     return strategies

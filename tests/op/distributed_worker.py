@@ -53,6 +53,9 @@ def dtensor(size):
     check_sharded(mesh, fused, heads_last(5, 5), Shard(3), Shard(0))
     check_sharded(mesh, fused, heads_last(2 * size, size), Shard(3), Shard(0))
     check_sharded(mesh, fused, heads_last(10, 5), Shard(3), Shard(0), stays_put=False)
+    check_sharded(mesh, fused, heads_last(2 * size, size - 1), Shard(3), Shard(0), stays_put=False)
+    compiled = torch.compile(fused, backend="eager", fullgraph=True, dynamic=True)
+    check_sharded(mesh, compiled, heads_last(2 * size, size), Shard(3), Shard(0))
     check_sharded(mesh, fused, heads_last(2, 2), Shard(1), Replicate(), stays_put=False)
     heads_first = [random(4, 5, 5, 4, 3) for _ in range(3)] + [random(5, 5, 3)]
     check_sharded(mesh, unfused, heads_first, Shard(0), Replicate())

@@ -147,3 +147,14 @@ def test_every_spelling_trains_on_inductor(dynamic, compile_fullgraph):
     ]
     compiled = compile_fullgraph(every_spelling, backend="inductor", dynamic=dynamic)
     assert_close(with_gradients(compiled, *args), with_gradients(every_spelling, *args))
+
+
+@pytest.mark.slow
+def test_many_additional_tokens_train_on_inductor(compile_fullgraph):
+    def attend(x, tokens):
+        return natten.na2d(x, x, x, 3, additional_keys=tokens, additional_values=tokens)
+
+    compiled = compile_fullgraph(attend, backend="inductor", dynamic=True)
+    for space in ((12, 13), (15, 14)):
+        args = [torch.randn(2, *s, 4, 8, dtype=torch.float64, requires_grad=True) for s in (space, (70,))]
+        assert_close(with_gradients(compiled, *args), with_gradients(attend, *args))

@@ -38,7 +38,7 @@ def sharded_axes(draw):
 @given(sharded_axes())
 def test_a_frame_keeps_the_windows_and_the_halo_is_tight(case):
     axis, sizes = case
-    for own, needed, frame in plan_shards(axis, sizes):
+    for own, needed, frame in plan_shards(axis, tuple(sizes)):
         assert frame.start <= own.start and own.stop <= frame.stop <= axis.size
         assert len(frame) >= axis.kernel * axis.dilation
         windows = [axis_window(query, *axis) for query in own]

@@ -177,13 +177,14 @@ def test_forward_mode_raises(attend, mode):
         attend(forward_ad.make_dual(x, x))
 
 
-def test_forward_mode_raises_in_compiled_code(compile_fullgraph):
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
+def test_forward_mode_raises_in_compiled_code(compiler, compile_fullgraph):
     def tangent(x):
         with forward_ad.dual_level():
             return forward_ad.unpack_dual(wrapper(forward_ad.make_dual(x, x))).tangent
 
     with pytest.raises(Exception, match="forward-mode AD"):
-        compile_fullgraph(tangent)(torch.randn(1, 6, 2, 4))
+        compile_fullgraph(tangent, compiler)(torch.randn(1, 6, 2, 4))
 
 
 def test_forward_mode_elsewhere_in_a_model_is_no_obstacle():

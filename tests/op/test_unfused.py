@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from torch.autograd import gradcheck, gradgradcheck
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -95,6 +95,17 @@ def test_nested_transforms_give_the_hessian(outer, inner):
 
     expected = torch.autograd.functional.hessian(loss(oracle.qk, oracle.av), x)
     assert_close(outer(inner(loss(functional.na1d_qk, functional.na1d_av)))(x), expected)
+
+
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
+def test_forward_mode_in_compiled_code(compiler, compile_fullgraph):
+    def tangent(x):
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(x, x)
+            return forward_ad.unpack_dual(functional.na1d_qk(dual, dual, 3)).tangent
+
+    x = torch.randn(1, 2, 6, 4)
+    assert_close(compile_fullgraph(tangent, compiler)(x), 2 * oracle.qk(x, x, 3))
 
 
 def test_mixed_dtypes_follow_the_key_and_the_value():
