@@ -9,6 +9,7 @@ import dataclasses
 import importlib.util
 import itertools
 import json
+import os
 import platform
 import re
 import subprocess
@@ -224,6 +225,7 @@ def main() -> None:
     if min(options.threads, options.rounds) < 1:
         parser.error("--threads and --rounds must be at least 1")
     backend = cpu.load() or sys.exit("The native CPU kernels are not built.")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would log each start and stop
     options.output.mkdir(parents=True, exist_ok=True)
 
     rows, rates = [], []

@@ -48,7 +48,7 @@ def _dense_mask(keys: Tensor) -> Tensor:
 
 
 def _dense_bias(problem: Problem, keys: Tensor, relative: Tensor) -> Tensor:
-    """`[heads, queries, keys]`, with -inf outside the windows; one head stands for all if there is no bias."""
+    """`[heads, queries, keys]`, -inf outside the windows. Without a bias, one head stands for all."""
     bias = problem.tensors()[3]
     entries = torch.zeros(1, *keys.shape) if bias is None else bias.flatten(1)[:, relative]
     dense = torch.full((len(entries), len(keys), len(keys)), -math.inf)

@@ -108,8 +108,8 @@ def markdown(results: Row) -> str:
     shown = [target for target in targets if any(target.ratio(row, "forward") for row in rows)]
     tiny_ratio = tiny["ours"] / tiny["SDPA"]
     sections = [
-        f"{results['processor']}, {results['threads']} threads, {results['backend']}, torch {results['torch']}; "
-        f"`torch.mm` reached {results['mm_flops_per_second'] / 1e9:.0f} GFLOP/s. "
+        f"{results['processor']}, {results['threads']} threads, {results['backend']}, "
+        f"torch {results['torch']}; `torch.mm` reached {results['mm_flops_per_second'] / 1e9:.0f} GFLOP/s. "
         "Each cell is forward / training (forward plus backward).",
         "Time in ms:",
         _contenders_table(rows, "seconds", 1e-3),

@@ -22,16 +22,17 @@ class PrefetchQueue {
       store(to + i, (Vec<uint64_t>)load(offsets + i) + corner);
   }
 
-  // Spreads the rows over a little less than the last tile took.
+  // Spreads the rows over as long as the last tile took.
   void start() {
-    rate = float(size) / float(elapsed + 1) * (1.25f * (1 << kFractionBits));
+    rate = float(size) / float(elapsed + 1) * (1 << kFractionBits);
     elapsed = 0;
   }
 
-  // Called before work that takes about this many cycles.
+  // Called before work that takes about this many cycles. Rounding up, with no carry, gives each
+  // caller a steady count, which keeps the branches predictable.
   NATTEN_INLINE void step(uint64_t cycles) {
     elapsed += cycles;
-    issue(std::min<uint64_t>((elapsed * rate >> kFractionBits) + 1, size));
+    issue(std::min<uint64_t>(done + (cycles * rate >> kFractionBits) + 1, size));
   }
 
   void finish() {

@@ -1,16 +1,11 @@
 // Moves rows between the caller's tensors (any dtype, any strides) and matrices in scratch memory.
 #pragma once
 
-#include <algorithm>
-
-#include "../params.h"
+#include "boxes.h"
 #include "halves.h"
 #include "vec.h"
 
 namespace natten {
-
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 template <typename T>
 constexpr int kPanel = 128 / sizeof(T);

@@ -120,15 +120,20 @@ template <typename T>
 NATTEN_NOINLINE void add_attended_pairs(const Tile<T>& tile, const Chunk& chunk, const Box& keys,
                                         const T* weights, const Matrix<T>& per_query,
                                         const Matrix<T>& per_key, bool into_keys) {
-  tile.for_each_run(chunk, keys, [&](int lane, int64_t z, int64_t y, Range xs, int64_t index) {
-    for (int64_t x = xs.begin; x < xs.end; ++x, index += tile.queries)
-      for (int64_t column = 0; column < per_key.columns; column += kLanes<T>) {
-        T *to = per_query.at(lane, column),
-          *from = per_key.at(chunk.first_row[chunk.row(z, y)] + x - chunk.box[2].begin, column);
-        if (into_keys) std::swap(to, from);
-        store(to, fma(splat(weights[index]), load(from), load(to)));
-      }
-  });
+  for (int lane = 0; lane < tile.queries; ++lane) {
+    const Box seen = tile.window(lane) & keys;
+    for (int64_t z = seen[0].begin; z < seen[0].end; ++z)
+      for (int64_t y = seen[1].begin; y < seen[1].end; ++y)
+        for (int64_t key = seen[2].begin; key < seen[2].end; ++key) {
+          const int64_t row = chunk.row(z, y), x = key - chunk.box[2].begin;
+          const Vec<T> weight = splat(weights[(row * chunk.width + x) * tile.queries + lane]);
+          for (int64_t column = 0; column < per_key.columns; column += kLanes<T>) {
+            T *to = per_query.at(lane, column), *from = per_key.at(chunk.first_row[row] + x, column);
+            if (into_keys) std::swap(to, from);
+            store(to, fma(weight, load(from), load(to)));
+          }
+        }
+  }
 }
 
 // per_query[lane] += sum over the chunk of weights[key][lane] * per_key[key]

@@ -73,9 +73,9 @@ template <typename T>
 struct TileSide {
   // Counted from the first key. Past the edge of the map a window is empty.
   alignas(64) Int<T> start[kMaxQueries], end[kMaxQueries];
-  Range keys, common;                        // the union and the intersection of the windows
+  Range keys, common;                         // the union and the intersection of the windows
   Range of_bundle[kMaxQueries / kBundle<T>];  // the union within each bundle of lanes
-  uint32_t present;                          // one bit per lane: whether it is on the map
+  uint32_t present;                           // one bit per lane: whether it is on the map
   int64_t position = -1, line_length = 0;
 
   NATTEN_NOINLINE void describe(const TileShape& shape, int axis, const Line<int64_t>& line, int64_t first) {
@@ -156,20 +156,6 @@ struct Tile {
     if (box[1].size() <= 0) return {{}, 0, 0};
     if (box[0].size() > 1) return {chunk.box, 0, chunk.rows};
     return {box, int(box[1].begin - chunk.box[1].begin), int(box[1].size())};
-  }
-
-  // Calls visit(lane, z, y, xs, index) for each run of keys in `box` that a query attends to.
-  // `index` is where the run's first key and that lane meet in an array over the chunk.
-  template <typename Visit>
-  NATTEN_INLINE void for_each_run(const Chunk& chunk, const Box& box, Visit visit) const {
-    for (int lane = 0; lane < queries; ++lane) {
-      const Box seen = window(lane) & box;
-      if (seen.empty()) continue;
-      for (int64_t z = seen[0].begin; z < seen[0].end; ++z)
-        for (int64_t y = seen[1].begin; y < seen[1].end; ++y)
-          visit(lane, z, y, seen[2],
-                (chunk.row(z, y) * chunk.width + seen[2].begin - chunk.box[2].begin) * queries + lane);
-    }
   }
 
  private:

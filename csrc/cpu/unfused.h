@@ -3,77 +3,9 @@
 
 #include "bias.h"
 #include "lookahead.h"
+#include "slots.h"
 
 namespace natten {
-
-inline int64_t window_volume(const Problem& problem) {
-  return problem.axes[0].kernel * problem.axes[1].kernel * problem.axes[2].kernel;
-}
-
-// Moves a tile's weights between the tensor, which has them by window slot, and arrays over chunks.
-template <typename T>
-class WindowSlots {
- public:
-  Tokens tensor;
-
-  WindowSlots(const UnfusedParams& params, const Plan& plan, Arena& arena)
-      : tensor(params.weights, params.problem.dtype, window_volume(params.problem), plan),
-        problem(params.problem),
-        pitch(round_up(tensor.format.length, kPanel<T>) + kPanel<T>),
-        slots(arena.take<T>(plan.shape.queries * pitch)) {}
-
-  void read(const Tile<T>& tile) {
-    tensor.rows(tile).for_each(
-        [&](int lane, char* row) { read_rows(tensor.format, alone(row), lane_slots(lane)); });
-  }
-
-  void write(const Tile<T>& tile) {
-    const T factor = 1;
-    tensor.rows(tile).for_each(
-        [&](int lane, char* row) { write_rows(tensor.format, alone(row), lane_slots(lane), 0, &factor); });
-  }
-
-  // Before from_chunk, which leaves causally masked slots alone.
-  void fill_masked(const Tile<T>& tile, T value) {
-    for (int lane = 0; lane < tile.queries; ++lane)
-      if (tile.window(lane).volume() != tensor.format.length)
-        for (int64_t slot = 0; slot < pitch; slot += kLanes<T>)
-          store(slots + lane * pitch + slot, splat(value));
-  }
-
-  NATTEN_NOINLINE void to_chunk(const Tile<T>& tile, const Chunk& chunk, T* weights) const {
-    std::fill_n(weights, chunk.keys() * tile.queries, T(0));
-    for_each_pair(tile, chunk, [&](const T& slot, int64_t index) { weights[index] = slot; });
-  }
-
-  NATTEN_NOINLINE void from_chunk(const Tile<T>& tile, const Chunk& chunk, const T* weights) {
-    for_each_pair(tile, chunk, [&](T& slot, int64_t index) { slot = weights[index]; });
-  }
-
- private:
-  const Problem& problem;
-  const int64_t pitch;
-  T* const slots;
-
-  static Rows alone(char* row) {
-    static constexpr int64_t kNoOffset = 0;
-    return {row, &kNoOffset, 1};
-  }
-
-  // A matrix of one row is contiguous.
-  Matrix<T> lane_slots(int lane) const { return {slots + lane * pitch, kPanel<T>, tensor.format.length}; }
-
-  template <typename Visit>
-  NATTEN_INLINE void for_each_pair(const Tile<T>& tile, const Chunk& chunk, Visit visit) const {
-    const int64_t queries = tile.queries, height = problem.axes[1].kernel, width = problem.axes[2].kernel;
-    tile.for_each_run(chunk, chunk.box, [&](int lane, int64_t z, int64_t y, Range xs, int64_t index) {
-      const Box window = tile.window(lane);
-      T* slot = slots + lane * pitch + ((z - window[0].begin) * height + y - window[1].begin) * width +
-                xs.begin - window[2].begin;
-      for (int64_t i = 0; i < xs.size(); ++i) visit(slot[i], index + i * queries);
-    });
-  }
-};
 
 // What the four kernels share.
 template <typename T>
@@ -132,13 +64,13 @@ class Scores : public Unfused<T> {
       for_each_tile(task, band, tile, [&] {
         lookahead.start_tile(tile, task.kv_head, {&per_query, &slots.tensor}, {&per_key}, {});
         products.read_tile(per_query, tile);
-        slots.fill_masked(tile, T(params.masked_value));
+        slots.start_writing(tile, T(params.masked_value));
         for_each_chunk(task, tile.keys, [&](const Chunk& chunk) {
           products.compute(tile, chunk, weights, lookahead.queue);
           if (bias.present()) bias.add_to_chunk(tile, chunk, weights);
           slots.from_chunk(tile, chunk, weights);
         });
-        slots.write(tile);
+        slots.finish_writing(tile);
       });
     });
   }
@@ -174,7 +106,7 @@ class WeightedSum : public Unfused<T> {
       finite &= per_key.read_keys(task, band.new_keys, keys);
       for_each_tile(task, band, tile, [&] {
         lookahead.start_tile(tile, task.kv_head, {&slots.tensor, &per_query}, {&per_key}, {});
-        slots.read(tile);
+        slots.start_reading(tile);
         queries.clear(0, tile.queries);
         for_each_chunk(task, tile.keys, [&](const Chunk& chunk) {
           slots.to_chunk(tile, chunk, weights);
@@ -192,7 +124,7 @@ class WeightedSum : public Unfused<T> {
       clear_keys(task, band.new_keys & task.own, keys);
       for_each_tile(task, band, tile, [&] {
         lookahead.start_tile(tile, task.kv_head, {&slots.tensor, &per_query}, {}, {&per_key});
-        slots.read(tile);
+        slots.start_reading(tile);
         const bool finite = per_query.read_tile(tile, queries);
         for_each_chunk(task, tile.keys & task.own, [&](const Chunk& chunk) {
           slots.to_chunk(tile, chunk, weights);
@@ -222,7 +154,7 @@ class BiasGradient : public Unfused<T> {
     for_each_band(task, task.own, tile.shape, [&](const Band& band) {
       sums.collect_for(bias_sums + task.kv_head * bias_volume(params.problem));
       for_each_tile(task, band, tile, [&] {
-        slots.read(tile);
+        slots.start_reading(tile);
         for_each_chunk(task, tile.keys, [&](const Chunk& chunk) {
           slots.to_chunk(tile, chunk, weights);
           sums.add_chunk(tile, chunk, weights);

@@ -19,7 +19,7 @@
 
 #define NATTEN_NOINLINE __attribute__((noinline))
 // Loops over registers must be unrolled, or their arrays stay in memory.
-#define NATTEN_UNROLL _Pragma("GCC unroll 16")
+#define NATTEN_UNROLL _Pragma("GCC unroll 32")
 
 namespace natten {
 
