@@ -3,7 +3,9 @@
 import importlib as _importlib
 import sys as _sys
 
-from natten import backends, context, experimental, flex, flops, functional, modules, types, utils
+from natten import backends, context, experimental, flex, flops, functional, modules
+from natten import types as types  # not in `__all__`, where they would shadow other modules
+from natten import utils as utils
 from natten._arguments import for_rank as _for_rank
 from natten._backends import describe_backend
 from natten._compat import submodules as _submodules
@@ -56,8 +58,6 @@ __all__ = [
     "na2d",
     "na3d",
     "neighborhood_attention_generic",
-    "types",
-    "utils",
 ]
 __all__ += backends.__all__
 __all__ += context.__all__
