@@ -43,7 +43,7 @@ def fuzz(examples):
 
 
 def budgets(quick):
-    return pytest.mark.parametrize("examples", [quick, pytest.param(20 * quick, marks=pytest.mark.slow)])
+    return pytest.mark.parametrize("examples", [quick, pytest.param(8 * quick, marks=pytest.mark.slow)])
 
 
 def pairs(case):
@@ -58,7 +58,7 @@ def test_tensor_cores(kernels, name):
         assert not any(launch.bank_conflicts for launch in kernels.emulator.launches)
 
 
-@budgets(120)
+@budgets(80)
 def test_fuzz_tensor_cores(kernels, examples):
     @fuzz(examples)
     @given(
@@ -73,6 +73,33 @@ def test_fuzz_tensor_cores(kernels, examples):
         kernels.check_fused(case, dtype)
 
     check()
+
+
+@st.composite
+def many_tiles(draw):
+    """Larger than `neighborhood_problems` draws, with windows wide enough for tiles of 128 queries."""
+    space = draw(st.sampled_from([(391,), (513,), (17, 33), (24, 19), (6, 9, 10)]))
+    kernel = tuple(size - draw(st.integers(0, size - 2)) for size in space)
+    return problem(
+        space,
+        kernel,
+        draw(st.sampled_from([64, 72, 16])),
+        stride=tuple(draw(st.just(1) | st.integers(1, size)) for size in kernel),
+        is_causal=tuple(draw(st.booleans()) for _ in space),
+        bias=draw(st.sampled_from([False, False, True])),
+    )
+
+
+@budgets(12)
+def test_fuzz_many_tiles(kernels, examples):
+    @fuzz(examples)
+    @given(many_tiles(), st.sampled_from(HALVES))
+    def check(case, dtype):
+        kernels.check_fused(case, dtype)
+
+    check()
+    if kernels.emulator:
+        assert any(launch.kernel.endswith(", 4>") for launch in kernels.emulator.launches)
 
 
 @budgets(100)

@@ -47,7 +47,7 @@ struct Passes {
     return operand.data + (item.batch * operand.batch + head * operand.head);
   }
 
-  static NATTEN_DEVICE uint32_t in_slice(const Operand& operand, const int (&tokens)[3]) {
+  static NATTEN_DEVICE uint32_t in_slice(const Operand& operand, const uint32_t (&tokens)[3]) {
     const uint32_t (&step)[3] = operand.token_step;
     return tokens[0] * step[0] + tokens[1] * step[1] + tokens[2] * step[2];
   }
@@ -57,11 +57,12 @@ struct Passes {
   }
 
   // The thread's first token, along each axis of the map.
-  static NATTEN_DEVICE void locate(int (&tokens)[3], const Plan& plan, const Item& item, const Box& box,
+  static NATTEN_DEVICE void locate(uint32_t (&tokens)[3], const Plan& plan, const Item& item, const Box& box,
                                    const TileShape& shape, int token) {
     NATTEN_UNROLL
     for (int a = 0; a < 3; ++a) {
-      tokens[a] = item.group[a] + (box.begin[a] + shape.coordinate(token, a)) * plan.axes[a].dilation;
+      const uint32_t position = box.begin[a] + shape.coordinate(token, a);
+      tokens[a] = item.group[a] + position * plan.axes[a].dilation;
     }
   }
 };
@@ -105,7 +106,7 @@ class OwnerCopier {
   const Plan& plan_;
   const Item& item_;
   Bounds bounds_;
-  int tokens_[3];
+  uint32_t tokens_[3];
 };
 
 // Loads tiles of partners from two tensors, one after the other in shared memory; zeros outside the reach.
@@ -121,7 +122,7 @@ class PartnerCopier {
         operands_(operands),
         reach_(reach),
         place_(plan.partners.place(partner_in_row(P::row()))) {
-    int tokens[3];
+    uint32_t tokens[3];
     P::locate(tokens, plan, item, reach, plan.partners, partner_in_row(P::row()));
     NATTEN_UNROLL
     for (int i = 0; i < 2; ++i) {

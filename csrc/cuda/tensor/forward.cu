@@ -21,6 +21,9 @@ struct Layout {
   static_assert(kBytes <= kMaxSharedBytes);
 };
 
+// The registers that a thread needs grow with its share of the output.
+NATTEN_INLINE constexpr int blocks_per_sm(int share) { return share <= 64 ? 4 : share <= 128 ? 3 : 2; }
+
 // Weights are 2^(logit - pivot). The pivot follows the row's maximum only when that has grown by more
 // than kSlack, which spares most tiles the shuffles and the rescaling; a weight stays at most 2^kSlack.
 template <int Rows>
@@ -87,9 +90,7 @@ struct Softmax {
 
 // Rows is 2 for 64 queries per block, or 4 for 128, without a bias.
 template <typename T, int D, int Rows>
-NATTEN_KERNEL(kThreads, D* Rows <= 64     ? 4
-                        : D * Rows <= 128 ? 3
-                                          : 2)
+NATTEN_KERNEL(kThreads, blocks_per_sm(D* Rows))
 tensor_forward(NATTEN_ARGUMENTS Arguments a) {
   using L = Layout<D, Rows>;
   const Plan& plan = a.plan;

@@ -28,8 +28,9 @@ struct Item {
   NATTEN_DEVICE Item(const Plan& plan, uint32_t index) {
     const uint32_t inner_head = plan.inner_heads.take_remainder(index);
     NATTEN_UNROLL
-    for (int a = 2; a >= 0; --a)
+    for (int a = 2; a >= 0; --a) {
       owners.begin[a] = plan.tiles[a].take_remainder(index) * plan.owners.extent[a];
+    }
     NATTEN_UNROLL
     for (int a = 2; a >= 0; --a) {
       group[a] = plan.groups[a].take_remainder(index);
@@ -170,8 +171,9 @@ class Windows {
     for (int a = 0; a < 3; ++a) {
       const Range range = plan.axes[a].partners(Side, item.group[a], row.position[a]);
       const Range relative{range.begin - reach.begin[a], range.end - reach.begin[a]};
-      if (row.is_first_keeper())
+      if (row.is_first_keeper()) {
         store_shared(windows.kept_ + a * kAxisBytes, a > 0 || row.exists ? relative : Range{0, 0});
+      }
     }
     return windows;
   }
