@@ -53,13 +53,18 @@ def _flat(heads_first: Tensor) -> Tensor:
 
 
 def _windows(per_key: Tensor, slots: _Slots) -> Tensor:
-    return _flat(per_key)[:, :, slots.key].where(slots.valid[..., None], 0)
+    """`[batch, heads, queries, window, dim]`, with zeros in masked slots."""
+    padded = torch.nn.functional.pad(_flat(per_key), (0, 0, 0, 1))
+    keys = slots.key.where(slots.valid, padded.shape[2] - 1)
+    return padded.index_select(2, keys.flatten()).unflatten(2, keys.shape)
 
 
 def _logits(query: Tensor, key: Tensor, bias: Tensor | None, slots: _Slots, masked: float) -> Tensor:
     logits = (_windows(key, slots) @ _flat(query)[..., None]).squeeze(-1)
     if bias is not None:
-        logits = logits + bias.double().flatten(1)[:, slots.bias]
+        logits = logits + bias.double().flatten(1).index_select(1, slots.bias.flatten()).unflatten(
+            1, slots.bias.shape
+        )
     return logits.where(slots.valid, masked)
 
 

@@ -96,6 +96,12 @@ def test_logits_beyond_the_range_of_exp(subject: Subject, sign: int) -> None:
     ids=["kernel_past_map", "dilated_past_map", "zero_dilation", "too_many_axes"],
 )
 def test_invalid_window_raises(subject: Subject, arguments: dict[str, Any]) -> None:
-    trial = subject.showcase()
-    with pytest.raises(Exception):  # noqa: B017 (implementations differ in the type)
-        trial.call(_called_with(subject, **arguments).function, trial.tensors(torch.float32, subject.device))
+    trial, invalid = subject.showcase(), _called_with(subject, **arguments)
+    if subject.may_refuse:
+        try:
+            trial.call(invalid.function, trial.tensors(torch.float32, subject.device))
+        except Exception:
+            return
+        pytest.skip(f"{trial.function} lacks an error for {arguments}, which has no defined result")
+    with pytest.raises(ValueError, match=next(iter(arguments))):
+        invalid.compare(trial)

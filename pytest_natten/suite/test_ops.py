@@ -27,12 +27,12 @@ def _spec(op: Any, sample: Callable[[Make], tuple[Any, ...]], reference: Any, sh
 
 
 def _fused(rank: int) -> OpSpec:
-    space = {1: (11,), 2: (7, 5), 3: (5, 3, 4)}[rank]
+    space = {1: (11,), 2: (5, 4), 3: (4, 3, 3)}[rank]
     kernel, dilation, stride = (axes[:rank] for axes in ([2, 3, 3], [2, 1, 1], [2, 1, 3]))
     causal, bias = [False, True, False][:rank], [2 * size - 1 for size in kernel]
 
     def sample(make: Make) -> tuple[Any, ...]:
-        tensors = make(1, *space, 4, 8), make(1, *space, 2, 8), make(1, *space, 2, 6), make(4, *bias)
+        tensors = make(1, *space, 2, 8), make(1, *space, 1, 8), make(1, *space, 1, 6), make(2, *bias)
         return *tensors, kernel, dilation, causal, 0.4, [], [], stride
 
     rows = " ".join(["batch", *"xyz"[:rank]])

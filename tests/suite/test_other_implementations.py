@@ -90,3 +90,17 @@ def test_unusable_module_is_one_usage_error(run, source, message):
     result = run(source, "na1d")
     assert result.ret == pytest.ExitCode.USAGE_ERROR
     result.stderr.fnmatch_lines([f"*--natten-impl*{message}*"])
+
+
+def test_functions_meet_the_default_checks(run):
+    printing = DENSE.replace("    position =", "    print(end='')\n    position =")
+    options = "test_function_conforms and na1d]", "--natten-checks=compile.graph_breaks,kernel.layout"
+    run(DENSE, *options).assert_outcomes(passed=1)
+    result = run(printing, *options)
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(["*failed compile.graph_breaks*"])
+
+
+def test_natten_passes_a_slice_of_its_own_suite(pytester):
+    selection = "na2d-stride or (na2d_forward_op and (flops.count or mode.vmap))"
+    pytester.runpytest("--pyargs", "pytest_natten.suite", "-k", selection).assert_outcomes(passed=3)
