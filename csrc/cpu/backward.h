@@ -78,8 +78,9 @@ class Backward {
       grad_key.write_keys(task, band.finished_keys, grad_keys, T(forward.scale));
       grad_value.write_keys(task, band.finished_keys, grad_values, T(1));
     });
-    grad_bias.collect_for(nullptr);
   }
+
+  void finish_bias_sums() { grad_bias.collect_for(nullptr); }
 
  private:
   const ForwardParams& forward;

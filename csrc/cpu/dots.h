@@ -136,7 +136,7 @@ void dot_folded(const DotOperands<T>& operands, const Tile<T>& tile) {
     const Solo edge = left && strip == 0             ? Solo::left
                       : right && strip + 1 == strips ? Solo::right
                                                      : Solo::none;
-    const int count = strips == 2 ? (pairs + strip) / 2 : (pairs + strip) / strips;
+    const int count = (pairs + strip) / strips;
     for (int lane = 0; lane < tile.queries; lane += kLanes<T>)
       with_constant<kStripKeys>(count, [&](auto shared) {
         const Reach& reach = reaches[lane / kLanes<T>];

@@ -11,7 +11,7 @@
 namespace {
 
 struct Features {
-  bool neon = false, avx2 = false, avx512 = false, avx512bf16 = false;
+  bool neon = false, avx2 = false, avx512 = false, avx512bf16 = false, amx = false;
 };
 
 #if defined(__x86_64__)
@@ -28,11 +28,12 @@ Features detect() {
   if (!has_all(basic.ecx, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return features;
   unsigned saved, high;  // the registers that the operating system saves
   asm volatile("xgetbv" : "=a"(saved), "=d"(high) : "c"(0));
-  constexpr unsigned kYmmState = 0x06, kZmmState = 0xe6, kBFloat16 = 1 << 5;
+  constexpr unsigned kYmmState = 0x06, kZmmState = 0xe6, kBFloat16 = 1 << 5, kAmxTiles = 1 << 24;
   features.avx2 = has_all(saved, kYmmState) && has_all(extended.ebx, bit_AVX2);
   features.avx512 = features.avx2 && has_all(saved, kZmmState) &&
                     has_all(extended.ebx, bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL);
   features.avx512bf16 = features.avx512 && extended.eax >= 1 && has_all(Leaf(7, 1).eax, kBFloat16);
+  features.amx = has_all(extended.edx, kAmxTiles);
   return features;
 }
 #else
@@ -51,5 +52,6 @@ NATTEN_EXPORT bool natten_cpu_supports(const char* instruction_set) {
   const Features features = detect();
   const auto is = [&](const char* name) { return std::strcmp(instruction_set, name) == 0; };
   return is("generic") || (is("neon") && features.neon) || (is("avx2") && features.avx2) ||
-         (is("avx512") && features.avx512) || (is("avx512bf16") && features.avx512bf16);
+         (is("avx512") && features.avx512) || (is("avx512bf16") && features.avx512bf16) ||
+         (is("amx") && features.amx);
 }

@@ -97,7 +97,7 @@ class Forward {
     if (reach.rows == 0) return store(factor + lane, splat(T(1)));
     const int64_t queries = tile.queries, keys = reach.rows * chunk.width, size = keys * queries;
     T* const place = weights + reach.first_row * chunk.width * queries + lane;
-    const Vec<T> largest = mask_logits(tile, reach, lane, bias, place, [](Vec<T> logit) { return logit; });
+    const Vec<T> largest = mask_logits(tile, reach, lane, bias, place, Unchanged());
     const Vec<T> new_shift = smaller(splat(kLargest), larger(largest, load(shift + lane)));
     Vec<T> kept[] = {load(shift + lane) - new_shift}, sum = {};
     exponentiate<T>(kept);

@@ -39,6 +39,7 @@ void run_tasks_summing_bias(const Params& params, const View& grad_bias, Arena& 
   const auto job = [&](Worker& worker, int64_t index) {
     sums.run_job(
         index, [&](const Task& task, const Task& next, double* partial) { worker.run(task, next, partial); });
+    worker.finish_bias_sums();
   };
   crew.run(sums.jobs(), job, params, plan);
   sums.write<T>(grad_bias);

@@ -6,6 +6,14 @@
 
 namespace natten {
 
+// An `adjust` for mask_logits.
+struct Unchanged {
+  template <typename V>
+  NATTEN_INLINE V operator()(V logit) const {
+    return logit;
+  }
+};
+
 template <bool Biased, typename T, typename Adjust>
 NATTEN_INLINE Vec<T> mask_rows(const Tile<T>& tile, const Reach& reach, int lane,
                                const RelativeTable<T>& bias, T* logits, Adjust adjust) {
@@ -39,6 +47,7 @@ NATTEN_INLINE Vec<T> mask_rows(const Tile<T>& tile, const Reach& reach, int lane
   return largest;
 }
 
+// The same when nothing is masked and there is no bias.
 template <typename T, typename Adjust>
 NATTEN_INLINE Vec<T> adjust_all(T* logits, int64_t keys, int64_t queries, Adjust adjust) {
   Vec<T> largest = splat(-kInfinity<T>);
@@ -48,7 +57,7 @@ NATTEN_INLINE Vec<T> adjust_all(T* logits, int64_t keys, int64_t queries, Adjust
     for (int i = 0; i < kTogether; ++i) some[i] = adjust(load(logits + i * queries));
     NATTEN_UNROLL
     for (int i = 0; i < kTogether; ++i)
-      if (!std::is_empty_v<Adjust>) store(logits + i * queries, some[i]);
+      if (!std::is_same_v<Adjust, Unchanged>) store(logits + i * queries, some[i]);
     largest = larger(larger(larger(some[0], some[1]), larger(some[2], some[3])), largest);
   }
   return largest;

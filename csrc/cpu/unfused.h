@@ -161,8 +161,9 @@ class BiasGradient : public Unfused<T> {
         });
       });
     });
-    sums.collect_for(nullptr);
   }
+
+  void finish_bias_sums() { sums.collect_for(nullptr); }
 };
 
 }  // namespace natten

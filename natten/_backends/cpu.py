@@ -10,7 +10,7 @@ from torch import Tensor
 from natten._backends.interface import Backend
 from natten._backends.native import NativeBackend, find_library, open_library
 
-# Slowest first.
+# Oldest first.
 INSTRUCTION_SETS = ("generic", "neon", "avx2", "avx512", "avx512bf16")
 
 
@@ -29,15 +29,24 @@ def _library_path(instruction_set: str) -> Path | None:
     return find_library(f"natten_cpu_{instruction_set}")
 
 
-def usable_instruction_sets() -> list[str]:
-    """Those that were built and that this CPU runs, slowest first."""
+def _cpu_supports(feature: str) -> bool:
+    # Only the generic library is safe to load before the answer is known.
     generic = _library_path("generic")
     if generic is None:
-        return []
-    # Only the generic library is safe to load before the answer is known.
+        return False
     supports = open_library(generic)["natten_cpu_supports"]
     supports.argtypes, supports.restype = [ctypes.c_char_p], ctypes.c_bool
-    return [name for name in INSTRUCTION_SETS if supports(name.encode()) and _library_path(name)]
+    return bool(supports(feature.encode()))
+
+
+def usable_instruction_sets() -> list[str]:
+    """Those that were built and that this CPU runs, oldest first."""
+    return [name for name in INSTRUCTION_SETS if _library_path(name) and _cpu_supports(name)]
+
+
+def _fastest(usable: list[str]) -> str:
+    # Intel cores that have AMX run the bfloat16 dot product at half the rate of float32 arithmetic.
+    return usable[-2] if usable[-2:] == ["avx512", "avx512bf16"] and _cpu_supports("amx") else usable[-1]
 
 
 def from_library(path: Path | str) -> Backend:
@@ -68,5 +77,5 @@ def load(instruction_set: str | None = None) -> Backend | None:
     if wanted and wanted not in usable:
         choices = f"use one of {', '.join(usable)}" if usable else "the CPU kernels were not built"
         raise ValueError(f"NATTEN_CPU_ISA={wanted!r} cannot run on this CPU with this build: {choices}")
-    path = _library_path(wanted or usable[-1]) if usable else None
+    path = _library_path(wanted or _fastest(usable)) if usable else None
     return None if path is None else from_library(path)

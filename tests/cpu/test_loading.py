@@ -27,7 +27,17 @@ def test_the_default_is_the_fastest_set_that_linux_reports():
     }
     expected = [name for name, needed in needs.items() if needed <= flags]
     assert cpu.usable_instruction_sets() == expected
-    assert cpu.load().description == f"cpu ({expected[-1]})"
+    assert cpu.load().description == f"cpu ({'avx512' if 'amx_tile' in flags else expected[-1]})"
+
+
+@pytest.mark.parametrize(("features", "expected"), [([], "avx512bf16"), (["amx"], "avx512")])
+def test_the_bfloat16_dot_product_is_left_out_where_it_is_slow(monkeypatch, features, expected):
+    monkeypatch.setattr(
+        cpu, "_cpu_supports", ["generic", "avx2", "avx512", "avx512bf16", *features].__contains__
+    )
+    monkeypatch.setattr(cpu, "_library_path", lambda name: name)
+    monkeypatch.setattr(cpu, "from_library", lambda path: path)
+    assert cpu.load() == expected
 
 
 @pytest.mark.parametrize("name", cpu.usable_instruction_sets())
