@@ -6,6 +6,7 @@ a fault or accuses a healthy op.
 
 import argparse
 import itertools
+import re
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -16,6 +17,9 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from fixtures.zoo import AWKWARD, FAULTS, Entry
 from fixtures.zoo.judges import NO_VERDICT, Alarms, check_op_alarms, in_child, opcheck_alarms, warm_up
+from pytest_natten._files import write_atomically
+
+PAGE = Path(__file__).parents[1] / "docs" / "detection.md"
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,12 @@ def table(entries: Sequence[Entry], scores: dict[str, dict[str, Score]]) -> str:
     )
 
 
+def publish(new_table: str) -> None:
+    write_atomically(
+        PAGE, re.sub(r"(?m)^\| Kind \|.*\n(\|.*\n)+", new_table + "\n", PAGE.read_text(), count=1)
+    )
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -78,7 +88,10 @@ def main() -> int:
     parser.add_argument("-v", action="count", default=0, help="explain wrong verdicts; twice, all alarms")
     parser.add_argument("--skip", action="append", default=[], metavar="CHECK", help="leave a check out")
     parser.add_argument("--no-opcheck", action="store_true", help="run check_op alone")
+    parser.add_argument("--publish", action="store_true", help=f"also replace the table in {PAGE.name}")
     options = parser.parse_args()
+    if options.publish and (options.k or options.no_opcheck):
+        parser.error("--publish needs the whole zoo and both tools")
     entries = [entry for entry in (FAULTS | AWKWARD).values() if entry.matches(options.k)]
     if not entries:
         parser.error(f"no case matches {options.k!r}")
@@ -94,6 +107,8 @@ def main() -> int:
         opcheck_alarms(AWKWARD["gradient_passed_through"])  # warms opcheck up
         scores = {"opcheck": {entry.name: score(opcheck_alarms, entry) for entry in entries}} | scores
     print(table(entries, scores))
+    if options.publish:
+        publish(table(entries, scores))
     return 0 if all(result.right for result in scores["check_op"].values()) else 1
 
 
