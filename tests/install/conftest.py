@@ -21,13 +21,10 @@ class Machine:
         self.home.mkdir()
         venv.create(root / "venv", symlinks=True)
         self.executable = root / "venv" / "bin" / "python"
-        borrowed = root / "borrowed"
-        borrowed.mkdir()
+        (self.packages,) = (root / "venv").glob("lib/python*/site-packages")
         for package in Path(sysconfig.get_path("purelib")).iterdir():
             if "natten" not in package.name:
-                (borrowed / package.name).symlink_to(package)
-        (self.packages,) = (root / "venv").glob("lib/python*/site-packages")
-        (self.packages / "borrowed.pth").write_text(f"{borrowed}\n")
+                (self.packages / package.name).symlink_to(package)
         inherited = ("PYTHONPATH", "PYTEST_", "NATTEN_", "GITHUB_")
         self.environment = {
             name: value for name, value in os.environ.items() if not name.startswith(inherited)

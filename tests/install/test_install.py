@@ -74,7 +74,7 @@ def git_url(machine, source):
     git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message", "Snapshot"]):
         subprocess.run([*git, *arguments], check=True, capture_output=True)
-    return f"natten[testing] @ git+{source.as_uri()}"
+    return f"git+{source.as_uri()}"
 
 
 @pytest.mark.slow
