@@ -32,6 +32,7 @@ from natten._backends import cpu
 
 # A contender leaves the rounds once it has run for this long.
 SECONDS_EACH = 1.0
+SECONDS_PER_TURN = 0.05
 LARGEST_UNFOLD = 2**30
 
 
@@ -155,6 +156,14 @@ def matrix_rates(threads: int) -> Iterator[float]:
         yield 2 * size**3 / seconds
 
 
+def take_turn(entry: Entry | Peer, which: str) -> list[float]:
+    """Short calls repeat, until the caches, the allocator and the threads are as a loop leaves them."""
+    times = [entry.seconds(which)]
+    while sum(times) < SECONDS_PER_TURN:
+        times.append(entry.seconds(which))
+    return times
+
+
 def measure(problem: Problem, options: argparse.Namespace) -> dict[str, Any]:
     torch.set_num_threads(options.threads)
     entries = entries_for(problem, options.threads, options.rivals)
@@ -177,10 +186,8 @@ def measure(problem: Problem, options: argparse.Namespace) -> dict[str, Any]:
         }
         for _, which in itertools.product(range(options.rounds), report.PASSES):
             for name, so_far in times[which].items():
-                # The second run finds the caches and the allocator as a loop of such calls leaves them.
-                for _ in range(2):
-                    if sum(so_far) < SECONDS_EACH:
-                        so_far.append(timed[name].seconds(which))
+                if sum(so_far) < SECONDS_EACH:
+                    so_far.extend(take_turn(timed[name], which))
     return {
         "name": problem.name,
         "flops": {"forward": problem.flops(), "training": problem.flops(backward=True)},
