@@ -63,7 +63,7 @@ class Graph:
         return {label: cotangent(label, output) for label, output in self.outputs.items()}
 
     def raw_gradients(self, cotangents: dict[str, Tensor], retain: bool = False) -> dict[str, Tensor | None]:
-        if not cotangents:
+        if not cotangents or not self.leaves:
             return dict.fromkeys(self.leaves)
         outputs, inputs = [self.outputs[label] for label in cotangents], list(self.leaves.values())
         weights = list(cotangents.values())
@@ -102,7 +102,7 @@ def _attempt(case: Case, labels: Sequence[str]) -> Differentiable:
                 return Differentiable(tuple(labels))  # it tries, and grad.values reports how it fails
             return Differentiable((), "the op has no backward")
     if any("an autograd kernel was not registered" in str(warning.message) for warning in caught):
-        return Differentiable((), "the op has no backward")
+        return Differentiable((), "the op has no backward, and torch only warns when it is trained through")
     if not graph.outputs:
         return Differentiable((), "no output requires grad")
     return Differentiable(

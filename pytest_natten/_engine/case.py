@@ -2,8 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
-from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -46,6 +45,17 @@ def same_bits(first: Tensor, second: Tensor) -> bool:
     return torch.equal(*(t.view(torch.uint8) for t in flat))
 
 
+class _lazy(Generic[T]):
+    """`functools.cached_property` without its lock, which a kernel that hangs would hold for good."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: Any, owner: object = None) -> T:
+        value = instance.__dict__[self._compute.__name__] = self._compute(instance)
+        return value
+
+
 class Eager(NamedTuple):
     values: Values
     written: frozenset[str]  # inputs that the schema lets the op write to, or that it did write to
@@ -82,16 +92,16 @@ class Case:
             self._cache[key] = compute()
         return self._cache[key]
 
-    @cached_property
+    @_lazy
     def overload(self) -> ops.OpOverload | None:
         other = self.variation.of(Overload)
         return ops.lookup(other[0].name) if other else self.sample.overload
 
-    @cached_property
+    @_lazy
     def function(self) -> Callable[..., Any]:
         return self.overload if self.overload and self.variation.of(Overload) else self.sample.function
 
-    @cached_property
+    @_lazy
     def call(self) -> Call:
         """The input. It is never passed to the op: `call.copy()` is."""
         if not self.variation.changes:
@@ -108,12 +118,12 @@ class Case:
         written = () if self.root.refusal else self.root.eager.written
         return build(self.sample, self.variation, self.op.settings.seed, written)
 
-    @cached_property
+    @_lazy
     def declared_written(self) -> frozenset[str]:
         names = {p.name for p in ops.parameters(self.overload) if p.written} if self.overload else set()
         return frozenset(label for label in self.call.tensors if label.partition("[")[0] in names)
 
-    @cached_property
+    @_lazy
     def _first_run(self) -> Eager | OpError:
         op, call = self.op, self.call.copy()
         unused = op.once("unused generators", lambda: op.invoke(lambda: state.next_random_numbers(op.device)))
@@ -164,7 +174,7 @@ class Case:
     def values(self, output: Any, call: Call) -> Values:
         return _with_written(output, call, self.eager.written)
 
-    @cached_property
+    @_lazy
     def floats(self) -> tuple[str, ...]:
         """The inputs that could require grad."""
         return tuple(label for label, tensor in self.call.tensors.items() if is_inexact(tensor))

@@ -130,6 +130,7 @@ class Comparison:
     `recompute(call)` gives the expected values for a call near `around`; by default it is the op itself.
     `precision` widens the tolerance to another dtype's. With `against_truth`, the expected values come
     from another implementation: where they are not finite they say nothing, and the spec's tolerance holds.
+    `slack` multiplies the dtype's tolerance, and `measured=False` leaves the sensitivity out.
     """
 
     def __init__(
@@ -142,12 +143,14 @@ class Comparison:
         precision: torch.dtype = torch.float64,
         against_truth: bool = False,
         measured: bool = True,
+        slack: float = 1,
     ) -> None:
         self._case, self._expected, self._around, self._against_truth = case, expected, around, against_truth
         self._recompute = recompute or self._run_op
         self._precision = (
             precision_of(case) if precision == torch.float64 else coarsest([precision_of(case), precision])
         )
+        self._slack = slack
         self._trials: list[Values] = []
         self._trial_count = _TRIALS if measured else 0
 
@@ -201,7 +204,7 @@ class Comparison:
         dtype = self._precision if exact else coarsest([self._precision, actual.dtype])
         got, due = _wide(actual), _wide(expected)
         error = (got - due).abs()
-        relative = 0.0 if exact else relative_tolerance(self._case, dtype)
+        relative = 0.0 if exact else self._slack * relative_tolerance(self._case, dtype)
         floor = 0.0 if exact or self._case.variation.is_long else typical_in_sample(self._case, label)
         declared = self._declared_tolerance(dtype) if self._against_truth and not exact else None
         allowed = declared[0] * due.abs() + declared[1] if declared else (due.abs() + floor) * relative

@@ -28,6 +28,7 @@ Inputs = Callable[[Case], list[Variation]]
 _SMALL_ELEMENTS = 1 << 13  # a larger sample is shrunk before it is varied
 _LONG_SIZES = (LONG, 1031, 4099)
 _LONG_CALL_SECONDS = 0.5
+_LONG_ELEMENTS = 1 << 16  # beyond this, the axis grows no further
 _MAX_PATHS = 5
 
 
@@ -144,6 +145,7 @@ def _make_plan(root: Case) -> Plan:
     )
     base = _shrunk(root, groups)
     plan = Plan(base, base, groups, infer.argument_changes(prober, sample, groups), _other_overloads(root))
+    plan.extremes = infer.extreme_changes(prober, sample, groups)
     plan.list_tensor_changes(sample, root.eager.written, root.op.spec.dtypes)
     for options in plan.odd_sizes():
         accepted = (
@@ -177,7 +179,10 @@ def _long_sizes(root: Case) -> list[Variation]:
                     reference_values(case)
             seconds = case.eager.seconds + time.thread_time() - start
             growth = min(max(seconds / previous, 4), 64) if previous else 16
-            if seconds * growth > _LONG_CALL_SECONDS or _largest(case.eager.values) * 4 > 1 << 21:
+            if (
+                seconds * growth > _LONG_CALL_SECONDS
+                or max(_largest(case.eager.values), case.call.elements) > _LONG_ELEMENTS
+            ):
                 break
             previous = seconds
         if longest:
@@ -215,9 +220,10 @@ def sweep(root: Case) -> list[Variation]:
     return root.once("sweep", lambda: [*core(root), *plan_of(root).sweep(), *fuzzed(root)])
 
 
-def with_non_finite(inputs: Inputs) -> Inputs:
-    """For checks that look at no value: implementations rightly differ on NaN and infinity."""
-    return lambda root: [*inputs(root), plan_of(root).base.plus(Fill(NON_FINITE))]
+def with_extremes(root: Case) -> list[Variation]:
+    """For checks that compare no values: on these inputs, sound implementations differ."""
+    plan = plan_of(root)
+    return [*sweep(root), *(plan.base.plus(change) for change in (Fill(NON_FINITE), *plan.extremes))]
 
 
 def long_axes(root: Case) -> list[Variation]:

@@ -18,7 +18,7 @@ _QUICK_AGREEMENT = 1e-4
 
 
 class Verdict(NamedTuple):
-    kind: str  # "agrees", "differs", "flat" (a step function), or "unclear" (a kink, or noise)
+    kind: str  # "agrees", "differs", "flat", "stepped" (flat at small steps), or "unclear" (a kink, or noise)
     numeric: float = math.nan
     analytic: float = math.nan
     step: float = 0.0
@@ -45,7 +45,7 @@ class Slope:
             noise(self._x, "direction", label, draw), known.structure if known else None
         )
         self.direction = direction * scale
-        self._itemsize = self._x.dtype.to_real().itemsize
+        self._itemsize = min(tensor.dtype.to_real().itemsize for tensor in (self._x, *weights.values()))
 
     def _outputs(self, step: float) -> dict[str, Tensor]:
         moved = self._call.replace({self._label: torch.add(self._x, self.direction, alpha=step)})
@@ -77,8 +77,10 @@ class Slope:
         tolerance = _AGREEMENT[self._itemsize] * norm
         if any(abs(slope - analytic) <= tolerance for slope in slopes.values()):
             return Verdict("agrees")
-        if slopes[steps[0]] == slopes[steps[1]] == 0:
-            return Verdict("flat", 0.0, analytic, steps[0], tolerance)
+        finite = all(bool(tensor.isfinite().all()) for tensor in (self._x, *centre.values()))
+        still = [slopes[step] == 0 == self._rise(ends[step][0], centre) for step in steps]
+        if finite and math.isfinite(analytic) and still[0] and still[1]:
+            return Verdict("flat" if all(still) else "stepped", 0.0, analytic, steps[0], tolerance)
 
         def doubt(step: float, larger: float) -> float:
             """What the estimate may be off by: its drift with the step, a kink within it, and rounding."""
@@ -96,7 +98,6 @@ class Slope:
         slope = slopes[step]
         tolerance += (10 if self._itemsize == 8 else 2) * uncertainty
         if not math.isfinite(analytic):
-            finite = all(bool(tensor.isfinite().all()) for tensor in (self._x, *centre.values()))
             smooth = finite and uncertainty <= 1e-3 * (abs(slope) + norm)
             return Verdict("differs" if smooth else "unclear", slope, analytic, step, tolerance)
         # Every step must take the same side. A branch that the kernel rounds coarsely is invisible to small

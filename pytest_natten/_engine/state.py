@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+with contextlib.suppress(ImportError):
+    import numpy.random  # noqa: F401  # NumPy loads it on first use, which may be inside a kernel
+
 _CPU = torch.device("cpu")
 
 

@@ -75,7 +75,7 @@ class _Recorder(ops.TorchDispatchMode):
         return output
 
 
-def _record(case: Case, built_in: bool, backward: bool) -> list[InnerCall]:
+def record(case: Case, built_in: bool = False, backward: bool = False) -> list[InnerCall]:
     labels = working_labels(case) if backward and not case.refusal else ()
     call = case.call.copy()
     with _Recorder(built_in) as recorder, contextlib.suppress(OpError):
@@ -90,7 +90,7 @@ def forward_ops(case: Case) -> list[ops.OpOverload]:
     """The custom ops that the sample's forward calls."""
     root = case.root
     return root.once(
-        "forward ops", lambda: [inner.op for inner in _record(root, built_in=False, backward=False)]
+        "forward ops", lambda: [inner.op for inner in record(root, built_in=False, backward=False)]
     )
 
 
@@ -98,12 +98,12 @@ def inner_calls(case: Case) -> list[InnerCall]:
     """The calls of custom ops, forward and backward. If there are none, the calls of torch's own ops."""
 
     def backward_calls_ops() -> bool:
-        return len(_record(case.root, built_in=False, backward=True)) > len(forward_ops(case))
+        return len(record(case.root, built_in=False, backward=True)) > len(forward_ops(case))
 
     def compute() -> list[InnerCall]:
         backward = case.root.once("backward calls ops", backward_calls_ops)
-        calls = _record(case, built_in=False, backward=backward) if backward or forward_ops(case) else []
-        return calls or _record(case, built_in=True, backward=False)
+        calls = record(case, built_in=False, backward=backward) if backward or forward_ops(case) else []
+        return calls or record(case, built_in=True, backward=False)
 
     if calls := case.once("inner calls", compute):
         return calls

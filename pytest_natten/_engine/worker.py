@@ -10,7 +10,7 @@ from pathlib import Path
 
 from .._files import write_atomically
 from .._results import Result, Status
-from ..checks import memory
+from ..checks import eager, memory
 from ..checks.registry import Check, Mismatch, raising
 from ..inputs.build import Impossible
 from ..inputs.plan import simpler
@@ -29,7 +29,8 @@ MAX_VARIED_SAMPLES = 8
 _OWNERS = {"eager": "eager.runs", "backward": "grad.values"}
 _COMPARING = ("state.calls", "kernel.", "reference.", "grad.", "mode.", "compile.")
 _SHRINK_ATTEMPTS = 80
-_COSTLY_SHRINK_ATTEMPTS = 6  # each is a compile, or a new process
+_COMPILE_SHRINK_ATTEMPTS = 6
+_MAX_SHRINK_CRASHES = 10  # each takes a new process
 _MAX_LIMITS = 8
 
 
@@ -95,6 +96,8 @@ class CheckRun:
     def _judge(self, case: Case) -> Mismatch | None:
         """Raises Skip, Impossible or Fatal."""
         if case.refusal and not self._check.sees_refusals:
+            if not case.variation.changes and "eager.runs" not in self._selected:
+                return eager.runs(case)  # or the run would be green with nothing checked
             raise Skip("the sample does not run; see eager.runs")
         seconds = (
             float("inf") if self._check.compiles or not case.variation.changes else 3 * self._op.call_seconds
@@ -203,8 +206,8 @@ class CheckRun:
     def _shrink(self, case: Case, mismatch: Mismatch) -> tuple[Case, Mismatch]:
         if self._death and self._death.kind != "crash":
             return case, mismatch
-        attempts = _COSTLY_SHRINK_ATTEMPTS if self._check.compiles or self._death else _SHRINK_ATTEMPTS
-        tried = {case.variation}
+        attempts = _COMPILE_SHRINK_ATTEMPTS if self._check.compiles else _SHRINK_ATTEMPTS
+        tried, steps = {case.variation}, 0
         self._op.shrinking = True
         try:
             improved = not case.root.refusal
@@ -215,7 +218,8 @@ class CheckRun:
                         continue
                     tried.add(candidate)
                     if found := self._fails_alike(candidate, mismatch):
-                        (case, mismatch), improved = found, True
+                        (case, mismatch), steps = found, steps + 1
+                        improved = not self._death or steps < _MAX_SHRINK_CRASHES
                         break
         except Fatal:
             pass  # the sample itself is fatal, so nothing is known of how it can vary
@@ -226,7 +230,7 @@ class CheckRun:
     def _fails_alike(self, variation: Variation, original: Mismatch) -> tuple[Case, Mismatch] | None:
         try:
             case = Case.of(self._op, variation)
-            if self._check.sees_refusals and not variation.changes and not self._death:
+            if case.refusal and not variation.changes:
                 return None
             mismatch = self._judge(case)
         except (Skip, Impossible):

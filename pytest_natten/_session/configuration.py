@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -101,6 +102,9 @@ class ExpectedFailures:
     @property
     def checks(self) -> list[str]:
         return [check for _, check, _ in self._reasons]
+
+    def unmatched(self, ops: Collection[str]) -> list[str]:
+        return sorted({op for op, _, _ in self._reasons} - set(ops))
 
     def apply(self, result: Result) -> Result:
         devices = (result.device, result.device.partition(":")[0], None)

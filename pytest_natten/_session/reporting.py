@@ -117,8 +117,13 @@ class Reporter:
         found = findings(self._config)
         if found.results or "never_called" in found.sections:
             from ..reports import terminal
+            from .configuration import ExpectedFailures
 
             terminal.summarize(terminalreporter, found, self._recorded_failures)
+            for op in ExpectedFailures(self._config).unmatched([result["op"] for result in found.results]):
+                terminalreporter.write_line(
+                    f"natten_expected_failures names {op}, which this run did not check", yellow=True
+                )
         for error in self._errors:
             terminalreporter.write_line(f"natten: {error}", red=True)
 

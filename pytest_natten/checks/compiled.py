@@ -30,6 +30,12 @@ _GRAD_MODES: dict[str, Callable[[], Any]] = {
 }
 
 
+def _trained(case: Case) -> tuple[str, ...]:
+    """AOTAutograd cannot keep an input for the backward that the graph also overwrites."""
+    labels = working_labels(case)
+    return () if case.eager.written & set(labels) else labels
+
+
 def _can_compile(root: Case) -> None:
     if compiler.is_disabled():
         raise Skip("torch.compile is switched off in this process")
@@ -138,7 +144,7 @@ def _modes_with_new_paths(case: Case) -> Iterator[str]:
     """Grad mode always; the others where the wrapper runs other lines in them."""
     seen: frozenset[object] = frozenset()
     for name, mode in _GRAD_MODES.items():
-        call, _ = requiring_grad(case.call.copy(), working_labels(case), case.eager.written)
+        call, _ = requiring_grad(case.call.copy(), _trained(case), case.eager.written)
         with mode():
             lines = planner.python_path(case, lambda call=call: call.apply(case.function))  # type: ignore[misc]
         if mode is contextlib.nullcontext or lines - seen:
@@ -149,7 +155,7 @@ def _modes_with_new_paths(case: Case) -> Iterator[str]:
 def _compile_and_compare(
     case: Case, how: str, source: str, mode: str = "contextlib.nullcontext", **options: Any
 ) -> Mismatch | None:
-    labels = working_labels(case) if mode == "contextlib.nullcontext" else ()
+    labels = _trained(case) if mode == "contextlib.nullcontext" else ()
     other = other_values(case)
     how += "" if mode == "contextlib.nullcontext" else f" under {mode}"
     with compiler.strict_compilation(), _GRAD_MODES[mode]():
@@ -159,7 +165,7 @@ def _compile_and_compare(
         mismatch = _compiled_against_eager(
             case, compiled, how, _script(source, labels, mode), labels=labels, same_stream=same_stream
         )
-        if mismatch or not other or not set(labels) <= set(working_labels(other)):
+        if mismatch or not other or not set(labels) <= set(_trained(other)):
             return mismatch
         # Other values through the same graph show whatever was baked in while tracing.
         script = _script(source, labels, mode, warm=True)
@@ -186,9 +192,7 @@ def graph_breaks(case: Case) -> Mismatch | None:
     """A default torch.compile has no graph break. It accepts less than fullgraph=True does."""
     dynamic_sizes = _sizes_depend_on_data(case)
     for mode in _modes_with_new_paths(case):
-        call, _ = requiring_grad(
-            case.call.copy(), working_labels(case), case.eager.written, keep_identity=True
-        )
+        call, _ = requiring_grad(case.call.copy(), _trained(case), case.eager.written, keep_identity=True)
         compiled = taking_arguments(case, torch.compile(new_model(case), backend="eager", dynamic=False))
         with (
             compiler.strict_compilation(data_dependent_sizes=dynamic_sizes),
@@ -218,7 +222,7 @@ def graph_breaks(case: Case) -> Mismatch | None:
                 if advice.get("part")
                 else found.fix or "Move this code into the op's kernel.",
                 place=None if in_model else (found.file, found.line),
-                script=f"tensors = inputs()\nfor name in {working_labels(case)!r}:\n"
+                script=f"tensors = inputs()\nfor name in {_trained(case)!r}:\n"
                 "    tensors[name].requires_grad_()\n"
                 f"with {mode}(), torch._dynamo.error_on_graph_break(True):\n"
                 "    run(tensors, compiled=torch.compile(model, backend='eager'))",
@@ -234,7 +238,7 @@ def _other_sizes(root: Case) -> list[Variation]:
 @check("compile.dynamic", inputs=_other_sizes, needs=_can_compile, compiles=True)
 def dynamic(case: Case) -> Mismatch | None:
     """A graph compiled with dynamic=True gives the eager result, at other sizes too."""
-    labels = working_labels(case)
+    labels = _trained(case)
     options = "backend='aot_eager', fullgraph=True, dynamic=True"
     graphs: dict[str, Callable[..., Any]] = case.root.once("dynamic graphs", dict)
     source = model_source(case)[0]
@@ -244,7 +248,7 @@ def dynamic(case: Case) -> Mismatch | None:
     how = "torch.compile(dynamic=True)"
     with compiler.strict_compilation():
         if warm and case.op.shrinking:
-            _compiled_against_eager(case.root, graphs[source], how, "", labels=working_labels(case.root))
+            _compiled_against_eager(case.root, graphs[source], how, "", labels=_trained(case.root))
         mismatch = _compiled_against_eager(
             case, graphs[source], how, _script(options, labels, warm=warm), labels=labels
         )

@@ -4,7 +4,7 @@ from .._engine import planner
 from .._engine.case import Case
 from .._engine.errors import Skip, is_aliasing_error, summarize
 from ..inputs.values import NON_FINITE
-from ..inputs.variations import Cast
+from ..inputs.variations import Cast, Fill, Variation
 from .registry import Mismatch, check, raising
 
 
@@ -21,7 +21,16 @@ def _promise(case: Case) -> str | None:
     return f"dtypes={list(spec.dtypes or ())}" if not kinds & set(spec.valid) else f"valid={list(spec.valid)}"
 
 
-@check("eager.runs", inputs=planner.with_non_finite(planner.with_long_axes), sees_refusals=True, owns="eager")
+def _inputs(root: Case) -> list[Variation]:
+    return [*planner.with_long_axes(root), planner.plan_of(root).base.plus(Fill(NON_FINITE))]
+
+
+@check(
+    "eager.runs",
+    inputs=_inputs,
+    sees_refusals=True,
+    owns="eager",
+)
 def runs(case: Case) -> Mismatch | None:
     """The samples run, and no input crashes or hangs the kernel."""
     if case.refusal is None:

@@ -24,6 +24,17 @@ _PLANNED = (
 )
 
 
+_SHAPE_SCRIPT = """\
+real, fake = labelled(call(inputs()))[{0!r}].shape, fake_results(inputs())[{0!r}].shape
+assert len(real) == len(fake), (real, fake)
+for size, predicted in zip(real, fake):
+    if isinstance(predicted, torch.SymInt):  # it depends on data, within bounds
+        bounds = predicted.node.shape_env.bound_sympy(predicted.node.expr)
+        assert bounds.lower <= size <= bounds.upper, (real, bounds)
+    else:
+        assert size == predicted, (real, fake)"""
+
+
 class FakeAnswer(NamedTuple):
     outputs: Values
     aliases: list[tuple[str, str]]
@@ -65,7 +76,9 @@ def working_answers(case: Case) -> list[tuple[InnerCall, FakeAnswer]]:
 
 def _tensor_pairs(case: Case) -> Iterator[tuple[InnerCall, str, Tensor, Tensor]]:
     for inner, answer in working_answers(case):
-        for label, real in inner.outputs.items():
+        # Inside a function, the further results of torch's own ops are its bookkeeping, which nobody sees.
+        hidden = ops.is_built_in(inner.op) and inner.op != case.overload
+        for label, real in list(inner.outputs.items())[: 1 if hidden else None]:
             if isinstance(real, Tensor) and isinstance(predicted := answer.outputs.get(label), Tensor):
                 yield inner, label, real, predicted
 
@@ -167,7 +180,7 @@ def _size_advice(case: Case) -> dict[str, str]:
     }
 
 
-@check("fake.shape", inputs=planner.with_non_finite(planner.sweep))
+@check("fake.shape", inputs=planner.with_extremes)
 def shape(case: Case) -> Mismatch | None:
     """The fake kernel predicts the number and shapes of the results."""
     for inner, answer in working_answers(case):
@@ -190,7 +203,13 @@ def shape(case: Case) -> Mismatch | None:
             if isinstance(real, Tensor) and isinstance(predicted, Tensor) and not real.is_nested:
                 if real.dim() != predicted.dim() or not all(map(fake.may_equal, predicted.shape, real.shape)):
                     return disagreement(
-                        inner, label, ".shape", list(real.shape), list(predicted.shape), **_size_advice(case)
+                        inner,
+                        label,
+                        ".shape",
+                        list(real.shape),
+                        list(predicted.shape),
+                        script=_SHAPE_SCRIPT.format(label),
+                        **_size_advice(case),
                     )
             elif isinstance(real, int | float) and not fake.depends_on_data(predicted) and real != predicted:
                 return disagreement(inner, label, "", real, predicted, **_size_advice(case))
@@ -234,6 +253,8 @@ def significant_strides(tensor: Tensor) -> list[int | None] | None:
 def strides(case: Case) -> Mismatch | None:
     """The fake kernel predicts the strides of the results."""
     for inner, label, real, predicted in _tensor_pairs(case):
+        if ops.is_built_in(inner.op):
+            raise Skip("the compiler chooses the layouts of torch's own ops itself")
         if not is_plain(real) or predicted.layout != torch.strided:
             continue
         expected = significant_strides(predicted)

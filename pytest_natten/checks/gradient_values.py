@@ -12,6 +12,7 @@ from .._engine.compare import Comparison, Difference, nudged, precision_of, syst
 from .._engine.errors import OpError, Skip, declines
 from .._engine.reference import like_the_op
 from .._engine.slopes import Slope, Verdict
+from .._engine.tracing import forward_ops
 from ..inputs.call import Call
 from ..inputs.values import GENERIC_PATTERNS
 from ..inputs.variations import Overload, SetArgument
@@ -155,7 +156,7 @@ def _is_step_function(case: Case) -> bool:
         found = _verdicts(
             ordinary, ordinary.call.widened(_widest(case.root)), differentiable(ordinary).labels
         )
-        return any(verdict.kind == "flat" for verdict, _, _ in found.values())
+        return any(verdict.kind in ("flat", "stepped") for verdict, _, _ in found.values())
 
     return ordinary.once("step function", compute)
 
@@ -164,15 +165,16 @@ def _by_finite_differences(case: Case, wide: Call, labels: Sequence[str]) -> Mis
     """A mismatch, or "agrees", "flat" or "unclear"."""
     found = _verdicts(case, wide, labels)
     kinds = {verdict.kind for verdict, _, _ in found.values()}
-    if "flat" in kinds and _is_step_function(case):
+    if "stepped" in kinds or ("flat" in kinds and _is_step_function(case)):
         return "flat"
     for label, (verdict, slope, gradient) in found.items():
         if verdict.kind not in _WRONG:
             continue
         # At a tie, any subgradient is right. Just beside it there is only one.
         beside = nudged(case, wide, max(1e-3, 4 * torch.finfo(gradient.dtype).eps), trial=2)
+        degenerate = 0 in case.call.tensors[label].stride()  # equal rows: a singular matrix, for one
         if (
-            not bool(gradient.isfinite().all())
+            not (degenerate or bool(gradient.isfinite().all()))
             or _verdicts(case, beside, [label], draw=1)[label][0].kind in _WRONG
         ):
             return _wrong_slope(case, wide, label, verdict, slope, gradient)
@@ -180,12 +182,18 @@ def _by_finite_differences(case: Case, wide: Call, labels: Sequence[str]) -> Mis
 
 
 def _against_wide(case: Case, labels: Sequence[str]) -> Mismatch | None:
+    if case.variation.is_long and not forward_ops(case):
+        return None  # how torch's own backward formulas accumulate is not the function's doing
     dtype = _widest(case.root)
 
     def find(each: Case) -> Difference | None:
         wide = each.call.copy().widened(dtype)
         expected = Graph(each, wide.copy(), labels).gradients()
-        return Comparison(each, expected, around=wide, against_truth=True).first_difference(backward_of(each))
+        # Backward formulas subtract near-equal terms, so they get more room, except where sums are the point.
+        comparison = Comparison(
+            each, expected, around=wide, against_truth=True, slack=1 if each.variation.is_long else 4
+        )
+        return comparison.first_difference(backward_of(each))
 
     difference = systematic(case, find)
     return difference and differing(

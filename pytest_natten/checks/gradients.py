@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._engine import planner
-from .._engine.backward import Graph, backward_of, differentiable, needs_backward
+from .._engine.backward import Graph, backward_of, differentiable, needs_backward, working_labels
 from .._engine.case import Case, Values, frozen, same_bits
 from .._engine.compare import Comparison, Difference, first_difference
 from .._engine.errors import OpError, Skip
@@ -118,6 +118,7 @@ def layout(case: Case) -> Mismatch | None:
     if case.eager.random or not is_laid_out(case.call):
         return None
     labels = differentiable(case).labels
+    working_labels(case)  # a crash of the plain backward is grad.values' to report
     try:
         expected = Graph(case, case.call.dense(), labels).gradients()
     except OpError:

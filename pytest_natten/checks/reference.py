@@ -10,7 +10,7 @@ from .._engine.compare import Comparison
 from .._engine.errors import OpError, Skip
 from .._engine.reference import reference_values, run_reference
 from ..inputs.call import Call, is_plain
-from ..inputs.variations import Resize, SetArgument
+from ..inputs.variations import Fill, Resize, SetArgument, Variation
 from .kernel import is_laid_out
 from .registry import Mismatch, check, differing, raising
 
@@ -74,7 +74,14 @@ def _structure(case: Case, expected: Values) -> Mismatch | None:
     return None
 
 
-@check("reference.values", inputs=planner.with_long_axes, needs=_needs_reference)
+def _inputs(root: Case) -> list[Variation]:
+    plan = planner.plan_of(root)
+    # Squares of these overflow float16. Only a reference can tell whether that is to be expected.
+    halves = (cast for cast in plan.casts if cast.dtype == torch.float16 and not cast.mixed)
+    return [*planner.with_long_axes(root), *(plan.base.plus(cast, Fill("large")) for cast in halves)]
+
+
+@check("reference.values", inputs=_inputs, needs=_needs_reference)
 def values(case: Case) -> Mismatch | None:
     """The results, and the arguments that it writes to, match the reference's."""
     if case.eager.random:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from .._engine import planner
 from .._engine.case import Case
 from .._engine.errors import Skip, is_aliasing_error
 from .._engine.tracing import InnerCall, inner_calls
@@ -30,7 +31,7 @@ def _mutation(op: ops.OpOverload, label: str, **details: object) -> Mismatch:
     )
 
 
-@check("schema.mutation")
+@check("schema.mutation", inputs=planner.with_extremes)
 def mutation(case: Case) -> Mismatch | None:
     """The kernel writes only to the arguments that its schema marks as written."""
     if case.overload and (undeclared := sorted(case.eager.written - case.declared_written)):
@@ -72,7 +73,7 @@ def undeclared_alias(inner: InnerCall, aliases: Sequence[tuple[str, str]]) -> tu
     return None
 
 
-@check("schema.aliasing", sees_refusals=True)
+@check("schema.aliasing", inputs=planner.with_extremes, sees_refusals=True)
 def aliasing(case: Case) -> Mismatch | None:
     """Outputs share no memory with the inputs or each other, unless the schema says so."""
     if case.refusal and not is_aliasing_error(case.refusal):

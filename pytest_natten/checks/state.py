@@ -14,7 +14,7 @@ from .._engine.case import AFTER, Case, Values, frozen, output_values, same_bits
 from .._engine.compare import Difference, first_difference
 from .._engine.errors import OpError, Skip
 from .._engine.op import Op
-from .._engine.tracing import forward_ops
+from .._engine.tracing import forward_ops, inner_calls, record
 from .._torch_private import ops
 from ..inputs.build import Impossible, build
 from ..inputs.call import Call, is_plain
@@ -181,22 +181,27 @@ def _in_new_process(root: Case) -> dict[Variation, Values]:
     return root.op.link.ask(functools.partial(_run_in_order, usable, root.eager.written)) or {}
 
 
-def _handed_out_twice(case: Case, call: Call, first: Values) -> Mismatch | None:
-    given = {ops.storage_key(tensor) for tensor in call.tensors.values()}
-    second = case.run(case.call.copy())
-    for label, tensor in first.items():
-        if not (is_plain(tensor) and tensor.numel() and is_plain(second.get(label))):
-            continue
-        if ops.storage_key(tensor) == ops.storage_key(second[label]) not in given and forward_ops(case):
-            return Mismatch(
-                f"two calls return the same memory as {label}",
-                effect="A later call overwrites the result, and a caller who writes to it, as Inductor "
-                "does, spoils the op.",
-                cause="The kernel returns a cached tensor, or a buffer that it uses again.",
-                fix="Return a .clone() of it.",
-                script="first, second = labelled(call(inputs())), labelled(call(inputs()))\n"
-                f"assert first[{label!r}].data_ptr() != second[{label!r}].data_ptr(), 'one buffer'",
-            )
+def _handed_out_twice(case: Case) -> Mismatch | None:
+    earlier = inner_calls(case) if forward_ops(case) else []
+    for first, second in zip(earlier, record(case) if earlier else (), strict=False):
+        views = {label for label, _ in first.aliases}
+        for label, tensor in first.outputs.items():
+            again = second.outputs.get(label)
+            if label in views or not (is_plain(tensor) and tensor.numel() and is_plain(again)):
+                continue
+            assert again is not None
+            if ops.storage_key(tensor) == ops.storage_key(again):
+                return Mismatch(
+                    f"two calls return the same memory as {label}",
+                    effect="A later call overwrites the result, and a caller who writes to it, as Inductor "
+                    "does, spoils the op.",
+                    cause="The kernel returns a cached tensor, or a buffer that it uses again.",
+                    fix="Return a .clone() of it.",
+                    script="first, second = labelled(call(inputs())), labelled(call(inputs()))\n"
+                    f"assert first[{label!r}].data_ptr() != second[{label!r}].data_ptr(), 'one buffer'",
+                    inner=first.op,
+                    shown=first.call,
+                )
     return None
 
 
@@ -213,7 +218,7 @@ def calls_are_independent(case: Case) -> Mismatch | None:
         return _stale(
             difference, "two calls with the same input and seed give different results", cause, script
         )
-    if mismatch := _handed_out_twice(case, call, first):
+    if mismatch := _handed_out_twice(case):
         return mismatch
     other = other_values(case)
     if other is None:

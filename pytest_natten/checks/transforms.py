@@ -1,5 +1,6 @@
 """vmap, forward-mode AD and torch.func."""
 
+import re
 import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -59,7 +60,16 @@ def _is_stated_limit(error: Exception) -> bool:
         and dispatches == 1
         and "torch" not in frames[-1].filename.split("/")
     )
-    return declines(error) or explicit or str(error).startswith("vmap:") or "functorch" in str(error)
+    return declines(error) or explicit or bool(re.search(r"^vmap:|vmap-ing|functorch", str(error)))
+
+
+def _refuses_slices(case: Case, call: Call, batch: dict[str, Tensor], in_dims: dict[str, int]) -> bool:
+    """The op does not take an example as it lies in the batch, so a plain loop over the batch fails too."""
+    try:
+        case.run(call.replace({label: batch[label].select(axis, 1) for label, axis in in_dims.items()}))
+    except OpError:
+        return True
+    return False
 
 
 def _vmapped(case: Case, examples: Sequence[Call], in_dims: dict[str, int]) -> Mismatch | None:
@@ -117,7 +127,7 @@ check(torch.vmap(one, tuple(in_dims.values()))(*(batch[name] for name in in_dims
             case.op.invoke(lambda: torch.vmap(one, tuple(in_dims.values()))(*batch.values()))
         )
     except OpError as failure:
-        if _is_stated_limit(failure.error):
+        if _is_stated_limit(failure.error) or _refuses_slices(case, call, batch, in_dims):
             raise Skip(f"vmap declines: {str(failure.error).splitlines()[0][:100]}") from None
         mismatch: Mismatch | None = raising("vmap raises where a loop works", failure, **details)
     else:

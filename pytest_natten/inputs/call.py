@@ -11,6 +11,7 @@ from .._torch_private.ops import storage_key
 
 # How much of a storage is kept on either side of the tensors that view it.
 _MARGIN_BYTES = 4096
+_ROOM_BYTES = 256
 
 
 def leaves(value: Any, label: str) -> Iterator[tuple[str, Any]]:
@@ -78,11 +79,11 @@ def by_storage(tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
     return list(groups.values())
 
 
-def _copy_group(group: dict[str, Tensor]) -> dict[str, Tensor]:
+def _copy_group(group: dict[str, Tensor], roomy: bool) -> dict[str, Tensor]:
     """Copies with the same strides that share a storage, and are one object, wherever the originals do."""
     first = next(iter(group.values()))
     storage = first.untyped_storage()
-    if len(group) == 1 and first.nbytes == storage.nbytes() > 0 and first.is_contiguous():
+    if not roomy and len(group) == 1 and first.nbytes == storage.nbytes() > 0 and first.is_contiguous():
         copy = first.detach().clone()
         if copy.stride() == first.stride():
             return dict.fromkeys(group, copy)
@@ -91,7 +92,14 @@ def _copy_group(group: dict[str, Tensor]) -> dict[str, Tensor]:
         spans = [byte_span(tensor) for tensor in group.values()]
         start = max(min(low for low, _ in spans) - _MARGIN_BYTES, 0) // 64 * 64
         storage = storage[start : min(max(high for _, high in spans) + _MARGIN_BYTES, storage.nbytes())]
-    storage = storage.clone()
+    size = storage.nbytes()
+    room = _ROOM_BYTES if roomy and size else 0
+    source, storage = (
+        storage,
+        torch.zeros(size + room, dtype=torch.uint8, device=first.device).untyped_storage(),
+    )
+    if size:
+        storage[:size].copy_(source)
     copies = {
         id(tensor): view_storage(storage, tensor, int(tensor.storage_offset()) - start // tensor.itemsize)
         for tensor in group.values()
@@ -108,7 +116,9 @@ def _copy_other(value: Any) -> Any:
 class Call:
     """Named arguments. `positional` lists the names that go by position, while none before is absent."""
 
-    def __init__(self, arguments: dict[str, Any], positional: tuple[str, ...]) -> None:
+    def __init__(self, arguments: dict[str, Any], positional: tuple[str, ...], roomy: bool = False) -> None:
+        # Copies get spare bytes, so that a write past the end is kernel.bounds' to find, and spoils no heap.
+        self.roomy = roomy
         self.arguments = arguments
         self.positional = positional
 
@@ -148,23 +158,25 @@ class Call:
 
     def map(self, function: Callable[[str, Any], Any]) -> "Call":
         arguments = {name: map_leaves(function, value, name) for name, value in self.arguments.items()}
-        return Call(arguments, self.positional)
+        return Call(arguments, self.positional, self.roomy)
 
     def replace(self, tensors: Mapping[str, Any]) -> "Call":
         return self.map(lambda label, leaf: tensors.get(label, leaf)) if tensors else self
 
     def with_argument(self, name: str, value: Any) -> "Call":
-        return Call({**self.arguments, name: value}, self.positional)
+        return Call({**self.arguments, name: value}, self.positional, self.roomy)
 
     def without_argument(self, name: str) -> "Call":
-        return Call({key: value for key, value in self.arguments.items() if key != name}, self.positional)
+        return Call(
+            {key: value for key, value in self.arguments.items() if key != name}, self.positional, self.roomy
+        )
 
     def copy(self) -> "Call":
         """New memory with the same values, strides, offsets and sharing. Nothing requires grad."""
         copies: dict[str, Tensor] = {}
         simple = {label: t for label, t in self.tensors.items() if not (t.is_conj() or t.is_neg())}
         for group in by_storage(simple):
-            copies.update(_copy_group(group))
+            copies.update(_copy_group(group, self.roomy))
         return self.map(lambda label, leaf: copies[label] if label in copies else _copy_other(leaf))
 
     def dense(self) -> "Call":

@@ -10,12 +10,22 @@ from .._torch_private.ops import Parameter
 from .call import is_inexact, leaves
 from .samples import BoundSample
 from .shapes import Place, SizeGroup
-from .values import MATRICES
-from .variations import Change, NewTensor, Omitted, Resize, SetArgument, SetLength
+from .values import MATRICES, UNSORTED, ExactDomain
+from .variations import Change, Fill, NewTensor, Omitted, Resize, SetArgument, SetLength
 
 _MAX_SPLITS_TRIED = 24
 _MAX_GROUPS = 12
 _AXIS_NAMES = frozenset({"dim", "axis", "dim0", "dim1", "dim2"})
+# These ask for another device's memory, or for a gradient that is not the derivative.
+_LEFT_ALONE = frozenset({"pin_memory", "scale_grad_by_freq"})
+_NUMBERS = ("int", "SymInt", "float", "number")
+# Strings that torch's own functions take, and that custom ops copy.
+_CHOICES = (
+    ("mean", "sum", "none"),
+    ("tanh", "none"),
+    ("constant", "reflect", "replicate"),
+    ("floor", "trunc"),
+)
 
 
 class Prober(Protocol):
@@ -170,6 +180,13 @@ def _other_values(parameter: Parameter, value: Any, rank: int) -> list[Any]:
         return by_type.get(parameter.type, [])
     if isinstance(value, bool):
         return [not value]
+    if isinstance(value, str):
+        # "none" alone does not say which list it is from.
+        named = (
+            _CHOICES[1] if "approx" in parameter.name else _CHOICES[0] if "reduc" in parameter.name else ()
+        )
+        choices = next((each for each in _CHOICES if value in each and value != "none"), named)
+        return [other for other in choices if other != value and value in choices]
     if isinstance(value, torch.dtype) and value.is_floating_point:
         return [dtype for dtype in (torch.float64, torch.bfloat16) if dtype != value]
     if not parameter.type and not parameter.has_default:
@@ -191,6 +208,8 @@ def argument_changes(prober: Prober, sample: BoundSample, groups: Sequence[SizeG
     for parameter in sample.parameters:
         name = parameter.name
         value = arguments.get(name, parameter.default)
+        if name in _LEFT_ALONE:
+            continue
         if name in arguments and parameter.has_default:
             changes.append(SetArgument(name, Omitted()))
         if parameter.optional and value is not None and parameter.default is not None:
@@ -212,3 +231,20 @@ def argument_changes(prober: Prober, sample: BoundSample, groups: Sequence[SizeG
         resized = (SetLength(tuple(names), other) for other in {1, length + 1} - {length})
         changes += filter(prober.accepts, resized)
     return changes
+
+
+def extreme_changes(prober: Prober, sample: BoundSample, groups: Sequence[SizeGroup]) -> list[Change]:
+    """Numbers for which a kernel may take a short cut, and sorted indices out of order."""
+    tied = {place.label for group in groups for place in group.places}
+    changes: list[Change] = []
+    for parameter in sample.parameters:
+        value = sample.call.arguments.get(parameter.name, parameter.default)
+        if (
+            type(value) in (int, float)
+            and parameter.name not in tied | _AXIS_NAMES
+            and parameter.type in _NUMBERS
+        ):
+            changes += [SetArgument(parameter.name, type(value)(other)) for other in (0, 1) if other != value]
+    if any(isinstance(domain, ExactDomain) and domain.is_sorted for domain in sample.domains.values()):
+        changes.append(Fill(UNSORTED))
+    return list(filter(prober.accepts, changes))

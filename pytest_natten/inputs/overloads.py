@@ -51,7 +51,11 @@ def adapt(
             arguments[parameter.name] = _converted(call.arguments[name], before[name], parameter, call)
     if unused:
         raise Impossible
-    return Call(arguments, tuple(parameter.name for parameter in after if not parameter.keyword_only))
+    return Call(
+        arguments,
+        tuple(parameter.name for parameter in after if not parameter.keyword_only),
+        roomy=bool(outs),
+    )
 
 
 def _out_like(output: Any, parameter: ops.Parameter, layout: str | None) -> Tensor:

@@ -45,6 +45,7 @@ class Plan:
     shares: list[Share] = field(default_factory=list)
     casts: list[Cast] = field(default_factory=list)
     other: list[Change] = field(default_factory=list)
+    extremes: list[Change] = field(default_factory=list)  # valid for the kernel, if perhaps meaningless
 
     def list_tensor_changes(
         self, sample: BoundSample, written: Collection[str], dtypes: Sequence[torch.dtype] | None

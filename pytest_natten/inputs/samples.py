@@ -34,6 +34,7 @@ class BoundSample:
         self.requires_grad = tuple(label for label, tensor in given.tensors.items() if tensor.requires_grad)
         with torch.inference_mode(False):
             self.call = given.copy()
+        self.call.roomy = any(parameter.written for parameter in self.parameters)
         self.declared_sizes = None if shapes is None else parse_shapes(shapes, self.call, self.parameters)
         self.may_be_refused = False  # made in a dtype that nobody promised
         self.family = 0  # samples that differ only in dtype share it, and one of them is varied

@@ -22,7 +22,7 @@ PATTERNS = (
     "small",
     "shifted",
 )
-NON_FINITE = "non-finite"
+NON_FINITE, UNSORTED = "non-finite", "unsorted"
 MATRICES = ("symmetric", "lower", "upper")
 # Values drawn from a continuum, at the scale of the sample: a function is almost surely smooth there.
 GENERIC_PATTERNS = ("random", "positive", "negative")
@@ -102,7 +102,7 @@ class FloatDomain:
                 high = low / 4
             case "shifted":
                 low, high = low + 8 * (high - low), high + 8 * (high - low)
-        scale = {"wide": 5, "large": 64, "small": 1 / 64}.get(pattern, 1)
+        scale = {"wide": 5, "large": 160, "small": 1 / 64}.get(pattern, 1)
         return unit.mul_((high - low) * scale).add_(low * scale)
 
     def draw(self, shape: Sequence[int], pattern: str, generator: torch.Generator) -> Tensor:
@@ -139,6 +139,8 @@ def _resample(sample: Tensor, shape: Sequence[int], pattern: str, generator: tor
     if sample.dtype == torch.bool and pattern in ("zeros", "constant"):
         return torch.full(tuple(shape), pattern == "constant")
     flat = sample.detach().cpu().flatten()
+    if sample.dtype == torch.bool and (flat.all() or not flat.any()):
+        flat = torch.tensor([True, False])
     if flat.numel() == 0:
         return torch.zeros(tuple(shape)).to(sample.dtype)
     picks = torch.randint(flat.numel(), (math.prod(shape),), generator=generator)
@@ -156,7 +158,7 @@ class ExactDomain:
         self.high = int(self._sample.max()) if self.may_index else 0
         row = self._sample.reshape(-1, sample.shape[-1])[0] if self.may_index and sample.dim() else None
         self.distinct = row is not None and len(row) > 1 and len(row.unique()) == len(row)
-        self._sorted = row is not None and len(row) > 1 and bool((self._sample.diff() >= 0).all())
+        self.is_sorted = row is not None and len(row) > 1 and bool((self._sample.diff() >= 0).all())
         self._permutation = self.distinct and row is not None and self.high == len(row) - 1
 
     def draw(
@@ -166,7 +168,7 @@ class ExactDomain:
         sample = self._sample
         if not self.may_index or math.prod(shape) == 0:
             return _resample(sample, shape, pattern, generator)
-        if self._permutation and not self._sorted:
+        if self._permutation and not self.is_sorted:
             x = torch.rand(tuple(shape), generator=generator).argsort().to(sample.dtype)
         elif tuple(shape) == sample.shape and pattern == "kept":
             x = sample.clone()
@@ -179,7 +181,9 @@ class ExactDomain:
                 x = x.clamp(-new, new - 1)
             elif self.high == old:  # perhaps lengths or offsets along it
                 x = torch.where(x == old, new, x.clamp(max=new))
-        if self._sorted:
+        if self.is_sorted and pattern == UNSORTED:
+            return sample.flip(-1) if sample.shape == x.shape else x
+        if self.is_sorted:
             x = x.sort().values
             if x.shape[-1] > 1:
                 x[..., 0] = x.min().clamp(max=sample.min())

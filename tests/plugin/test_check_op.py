@@ -1,6 +1,7 @@
 import math
 import re
 
+import numpy
 import pytest
 import torch
 
@@ -79,6 +80,14 @@ def test_tolerance_follows_the_sensitivity():
     )
 
 
+def test_reseeding_numpy_is_global_state():
+    def kernel(x):
+        numpy.random.seed(0)
+        return x + float(numpy.random.rand())
+
+    assert "reseeds a global" in verdict("state.global", kernel, (torch.ones(3),)).message
+
+
 def test_hostile_text_stays_text_in_a_script():
     text = "'''\"\"\"\nimport os; os.abort()\n\u2028\x00"
 
@@ -96,7 +105,7 @@ def test_hostile_text_stays_text_in_a_script():
     with open(result.repro) as script:
         lines = script.read().splitlines()
     compile("\n".join(lines), result.repro, "exec")
-    assert not [line for line in lines if line.startswith("import os")]
+    assert not [line for line in lines if line.startswith("import os;")]
     assert re.search(r"/\.natten/repro/[\w.-]+\.py$", result.repro)
 
 

@@ -60,9 +60,10 @@ def test_every_check_fails_its_example(pytester, namespace):
             items[:] = [i for i in items if i.originalname[5:] == i.name.split("-")[1].replace(".", "_")]
         """
     )
-    pytester.runpytest("--natten-json=report.json").assert_outcomes(failed=len(BUILT_IN))
+    outcome = pytester.runpytest("--natten-json=report.json")
     results = json.loads((pytester.path / "report.json").read_text())["results"]
-    assert {result["check"] for result in results} == BUILT_IN
+    assert {result["check"] for result in results if result["status"] == "failed"} == BUILT_IN
+    outcome.assert_outcomes(failed=len(BUILT_IN))
     for result in results:
         message = result["message"]
         assert all(f"\n  {part} " in message for part in ("smallest input", "fix", "where", "reproduce")), (

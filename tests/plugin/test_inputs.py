@@ -66,7 +66,8 @@ def test_values_stay_in_the_domain_of_the_sample():
         assert not (p <= 0).any() and ((m == 0) | (m == 1)).all()
         assert torch.allclose(a, a.mT, rtol=0.01) and (torch.linalg.eigvalsh(a.double()) > 0).all()
         assert ((i >= 0) & (i < len(t))).all()
-        assert (o.diff() >= 0).all() and (o <= len(t)).all()
+        # They are tried reversed once, to see whether the kernel sorts them in place.
+        assert ((o.diff() >= 0).all() or torch.equal(o, offsets.flip(0))) and (o <= len(t)).all()
 
 
 def test_a_large_sample_is_made_smaller_before_it_varies():

@@ -46,6 +46,21 @@ def test_a_crash_fails_whichever_check_was_selected(define):
     assert not check_op(op, (torch.randn(4),), checks=["fake.shape"]).ok
 
 
+def test_a_sample_that_raises_fails_whichever_check_was_selected():
+    assert not check_op(torch.mm, (torch.ones(2), torch.ones(2)), checks=["fake.shape"]).ok
+
+
+def test_a_write_past_the_end_is_one_failure(define):
+    def clear_(x):
+        if x.is_contiguous():
+            ctypes.memset(x.data_ptr(), 0, -(-x.nbytes // 64) * 64)
+        x.zero_()
+
+    op = define("clear_(Tensor(a!) x) -> ()", clear_, fake=lambda x: None)
+    report = check_op(op, (torch.randn(16),), checks=["eager", "state", "schema", "kernel.bounds"])
+    assert [result.check for result in report.failures] == ["kernel.bounds"]
+
+
 def test_a_crash_on_the_sample_itself(define):
     op = define("op(Tensor x) -> Tensor", dying(os.abort, when=lambda x: True))
     report = check_op(op, (torch.randn(4),), skip=["compile"])

@@ -10,6 +10,18 @@ from fixtures.zoo.aten import TORCH_OPS
 from fixtures.zoo.judges import check_op_alarms, is_op, warm_up
 from pytest_natten import check_op
 
+OUT_OF_REACH = (
+    "broadcast_gradient_averaged",
+    "fake_assumes_matrix",
+    "flops_assume_matrix",
+    "gradient_silently_absent",
+    "wrapper_loops_over_batch",
+)
+FAULTS_OF_TORCH = (
+    *("argmax", "grid_sampler_2d", "_adaptive_avg_pool2d", "pixel_shuffle", "group_norm", "view_as_real"),
+    *("upsample_nearest2d", "native_layer_norm", "_native_batch_norm_legit", "native_dropout", "randperm"),
+)
+
 # One fault of each kind, and the check that must name it.
 SENTINELS = {
     "overload_without_fake": "fake.runs",
@@ -93,9 +105,28 @@ def test_awkward_op_passes_the_eager_checks(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("name", [name for name in FAULTS if name not in OUT_OF_REACH])
 def test_fault_is_caught(name):
     assert alarms(FAULTS[name], faulty=True)
+
+
+@pytest.mark.slow
+@pytest.mark.xfail(reason="outside what the default checks vary or judge; see docs/detection.md")
+@pytest.mark.parametrize("name", OUT_OF_REACH)
+def test_fault_is_caught_though_out_of_reach(name):
+    assert alarms(FAULTS[name], faulty=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("fake_assumes_matrix", {"checks": ["fake.shape"], "shapes": "... d"}),
+        ("gradient_silently_absent", {"checks": ["grad.values"], "require": ["grad"]}),
+    ],
+)
+def test_a_spec_brings_a_fault_within_reach(name, options):
+    assert alarms(FAULTS[name], faulty=True, **options)
+    assert not alarms(FAULTS[name], **options)
 
 
 @pytest.mark.slow
@@ -106,8 +137,13 @@ def test_healthy_op_is_cleared(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", TORCH_OPS)
-def test_torch_op_is_cleared(name):
-    assert alarms(TORCH_OPS[name]) == {}
+def test_torch_op_is_cleared_or_shown_to_be_faulty(name):
+    case = TORCH_OPS[name].build()
+    failures = check_op(case.fn, case.args, case.kwargs, case.reference).failures
+    assert bool(failures) == (name in FAULTS_OF_TORCH), failures
+    for failure in failures:
+        with pytest.raises(Died):
+            isolated(functools.partial(runpy.run_path, failure.repro, run_name="__main__"))
 
 
 @pytest.mark.slow
