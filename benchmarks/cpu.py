@@ -159,7 +159,7 @@ def matrix_rates(threads: int) -> Iterator[float]:
 def take_turn(entry: Entry | Peer, which: str) -> list[float]:
     """Short calls repeat, until the caches, the allocator and the threads are as a loop leaves them."""
     times = [entry.seconds(which)]
-    while sum(times) < SECONDS_PER_TURN:
+    while sum(times) < SECONDS_PER_TURN or (len(times) == 1 and times[0] < SECONDS_EACH / 2):
         times.append(entry.seconds(which))
     return times
 

@@ -193,10 +193,19 @@ def is_users_file(file: str) -> bool:
     return not (file.startswith(ours) or standard)
 
 
+def _release_import_locks() -> None:
+    """If we run inside an import, the worker's thread would wait for it when Dynamo imports that module."""
+    locks = getattr(sys.modules["importlib._bootstrap"], "_module_locks", {})
+    for name, reference in list(locks.items()):
+        if getattr(reference(), "owner", None) == threading.get_ident():
+            del locks[name]
+
+
 class Worker:
     """A process or thread that does jobs one by one, and keeps what it has computed between them."""
 
     def __init__(self, handle: Handler, *, fork: bool) -> None:
+        _release_import_locks()
         with contextlib.ExitStack() as stack:
             self._connection, theirs = (stack.enter_context(end) for end in multiprocessing.Pipe())
             self._board = mmap.mmap(-1, _BOARD_BYTES)

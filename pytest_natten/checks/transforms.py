@@ -73,9 +73,10 @@ def _refuses_slices(case: Case, call: Call, batch: dict[str, Tensor], in_dims: d
 
 
 def _vmapped(case: Case, examples: Sequence[Call], in_dims: dict[str, int]) -> Mismatch | None:
-    def loop(call: Call) -> Values:
+    def loop() -> Values:
         runs = [
-            case.run(call.replace({label: e.tensors[label] for label in in_dims}).copy()) for e in examples
+            case.run(case.call.replace({label: e.tensors[label] for label in in_dims}).copy())
+            for e in examples
         ]
         stackable = [
             k for k, v in runs[0].items() if is_plain(v) and all(run[k].shape == v.shape for run in runs)
@@ -85,6 +86,7 @@ def _vmapped(case: Case, examples: Sequence[Call], in_dims: dict[str, int]) -> M
         return {label: torch.stack([run[label] for run in runs]) for label in stackable}
 
     def near(call: Call) -> Values:
+        """The first example's sensitivity stands for all."""
         return {
             label: torch.stack([value] * len(examples)) - case.eager.values[label] + expected[label]
             if is_inexact(value)
@@ -93,7 +95,7 @@ def _vmapped(case: Case, examples: Sequence[Call], in_dims: dict[str, int]) -> M
         }
 
     try:
-        expected = loop(case.call)
+        expected = loop()
     except OpError:
         return None
     batch = {

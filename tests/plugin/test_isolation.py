@@ -1,4 +1,5 @@
 import ctypes
+import importlib
 import os
 import random
 import sys
@@ -134,6 +135,21 @@ def test_the_caller_is_left_as_it_was(define, isolation, tmp_path):
     assert torch.equal(x, before[0]) and torch.equal(torch.get_rng_state(), before[1])
     assert (random.getstate(), torch.get_num_threads()) == before[2:]
     assert not list(tmp_path.glob("**/last-input*"))
+
+
+def test_checks_can_run_while_a_module_is_being_imported(pytester):
+    pytester.makepyfile(
+        at_import="""
+        import importlib, torch, pytest_natten
+
+        def function(x):
+            return importlib.import_module(__name__).torch.sin(x)
+
+        report = pytest_natten.check_op(function, (torch.ones(2),), checks=["eager"], timeout=5)
+        """
+    )
+    pytester.syspathinsert()
+    assert importlib.import_module("at_import").report.ok
 
 
 def test_a_worker_can_use_threads_after_the_parent_has():
