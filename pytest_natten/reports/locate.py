@@ -111,6 +111,10 @@ class Locator:
             return None
         node, closure = nodes[0], inspect.getclosurevars(function)
         used = {name.id for name in ast.walk(node) if isinstance(name, ast.Name)}
+        used -= {argument.arg for argument in ast.walk(node) if isinstance(argument, ast.arg)} - set(
+            code.co_freevars
+        )
+        used -= set(code.co_varnames)
         known = {**function.__globals__, **closure.nonlocals}
         bound = ", ".join(
             f"{key!r}: {self.expression(known[key], key, depth + 1)}" for key in sorted(used & set(known))

@@ -19,7 +19,7 @@ def test_loads_by_name_and_imports_no_torch(pytester, monkeypatch, autoload, fla
         flags = ("-p", "xdist", *flags)
     pytester.makepyfile(UNUSED)
     result = pytester.runpytest_subprocess(*flags)
-    result.assert_outcomes(passed=1)
+    result.assert_outcomes(passed=1, warnings=0)
     result.stdout.no_fnmatch_line("*custom op checks*")
 
 
