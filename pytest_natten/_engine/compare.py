@@ -107,7 +107,7 @@ def relative_tolerance(case: Case, dtype: torch.dtype) -> float:
     return RELATIVE_TOLERANCE.get(dtype, torch.finfo(dtype).eps) + summation
 
 
-def nudged(case: Case, call: Call, size: float, trial: int) -> Call:
+def nudged(case: Case, call: Call, size: float, trial: int, zeros_as: float | None = None) -> Call:
     """A copy with the floats moved by `size`, relatively: all up, all down, then each its own way."""
     moved = {}
     for label, tensor in call.tensors.items():
@@ -116,7 +116,9 @@ def nudged(case: Case, call: Call, size: float, trial: int) -> Call:
             continue
         direction = (1, -1)[trial] if trial < 2 else noise(tensor, "nudge", label, trial)
         # Zeros have to move too, or ties between them would stay.
-        magnitude = torch.where(tensor == 0, size if trial >= 2 else 0, tensor.abs()).nan_to_num(0, 0, 0)
+        magnitude = torch.where(
+            tensor == 0, (zeros_as or size) if trial >= 2 else 0, tensor.abs()
+        ).nan_to_num(0, 0, 0)
         step = (magnitude * direction * size).to(tensor.dtype)
         moved[label] = tensor + keep_structure(
             step, domain.structure if isinstance(domain, FloatDomain) else None

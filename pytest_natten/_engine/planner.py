@@ -132,7 +132,11 @@ def _shrunk(root: Case, groups: Sequence[SizeGroup]) -> Variation:
 
 def _other_overloads(root: Case) -> list[Overload]:
     packet = ops.as_operator(root.function)
-    if not isinstance(packet, ops.OpOverloadPacket) or root.overload is None:
+    if (
+        not isinstance(packet, ops.OpOverloadPacket)
+        or root.overload is None
+        or ops.is_built_in(root.overload)
+    ):
         return []
     others = (Overload(ops.name_of(other)) for other in ops.overloads(packet) if other != root.overload)
     return [change for change in others if works(root, root.variation.plus(change)) or _must_stop(root)]

@@ -171,7 +171,7 @@ def _by_finite_differences(case: Case, wide: Call, labels: Sequence[str]) -> Mis
         if verdict.kind not in _WRONG:
             continue
         # At a tie, any subgradient is right. Just beside it there is only one.
-        beside = nudged(case, wide, max(1e-3, 4 * torch.finfo(gradient.dtype).eps), trial=2)
+        beside = nudged(case, wide, max(1e-2, 4 * torch.finfo(gradient.dtype).eps), trial=2, zeros_as=10)
         degenerate = 0 in case.call.tensors[label].stride()  # equal rows: a singular matrix, for one
         if (
             not (degenerate or bool(gradient.isfinite().all()))

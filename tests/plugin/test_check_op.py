@@ -80,6 +80,28 @@ def test_tolerance_follows_the_sensitivity():
     )
 
 
+@pytest.mark.parametrize("function", [torch.median, torch.nn.functional.normalize, torch.relu])
+def test_ties_and_kinks_at_zero_are_not_wrong_gradients(function):
+    assert verdict("grad.values", function, (torch.randn(3, 5),)).status == "passed"
+
+
+def test_a_healthy_packet_passes_with_its_other_overloads(define):
+    define("shift(Tensor x, Tensor by) -> Tensor", lambda x, by: (x + by.to(x.dtype)).contiguous())
+    define("shift.number(Tensor x, float by) -> Tensor", lambda x, by: (x + by).contiguous())
+
+    def into(x, by, out):
+        out.copy_(x + by.to(x.dtype))
+
+    packet = define("shift.out(Tensor x, Tensor by, *, Tensor(a!) out) -> ()", into, lambda x, by, out: None)
+    report = check_op(
+        packet,
+        (torch.randn(3, 4), torch.randn(3, 4)),
+        reference=lambda x, by: x + by,
+        skip=["compile.inductor"],
+    )
+    assert report.ok and "internal error" not in str(report), report
+
+
 def test_reseeding_numpy_is_global_state():
     def kernel(x):
         numpy.random.seed(0)
