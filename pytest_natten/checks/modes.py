@@ -8,24 +8,35 @@ from torch import Tensor
 
 from .._engine import planner
 from .._engine.backward import Graph, baseline, differentiable, requiring_grad, run_both_ways, working_labels
-from .._engine.case import Case, Values, frozen
+from .._engine.case import Case, Values, frozen, same_bits
 from .._engine.compare import Comparison, first_difference
 from .._engine.errors import OpError, Skip, declines
 from ..inputs.build import Impossible
-from ..inputs.call import is_inexact
+from ..inputs.call import Call, is_inexact
 from ..inputs.variations import Resize, Variation
 from .fake import run_fake
 from .registry import Mismatch, check, differing, raising
 
 
 def _same_as_eager(
-    case: Case, mode: str, run: Callable[[], Values], script: str, **advice: Any
+    case: Case, mode: str, run: Callable[[Call], Values], script: str, **advice: Any
 ) -> Mismatch | None:
     script = f"expected = run(inputs())\n{script}\ncheck(actual, expected)"
+    call = case.call.copy()
     try:
-        actual = run()
+        actual = run(call)
     except OpError as failure:
         return raising(f"the op raises {mode}", failure, script=script, **advice)
+    for label, before in case.call.tensors.items():
+        if label not in case.eager.written and not same_bits(call.tensors[label], before):
+            return Mismatch(
+                f"the op overwrites {label} {mode}, and not otherwise",
+                {"before": before, "after": call.tensors[label]},
+                effect="The caller's tensor is lost in one mode only.",
+                fix="Do not work in place on an input to save memory.",
+                script=f"{script}\n"
+                f"torch.testing.assert_close(tensors[{label!r}], inputs()[{label!r}], equal_nan=True)",
+            )
     difference = first_difference(case, actual, case.eager.values)
     return difference and differing(
         f"the result changes {mode}", difference, "in this mode", "plain", script=script, **advice
@@ -53,7 +64,7 @@ def grad_enabled(case: Case) -> Mismatch | None:
     mismatch = _same_as_eager(
         case,
         "when its inputs require grad",
-        lambda: Graph(case, case.call.copy(), labels).values,
+        lambda call: Graph(case, call, labels).values,
         f"{_with_parameters(labels)}actual = run(tensors)",
         effect="The op works in a test on plain tensors, and not on parameters.",
         cause="setup_context fails on this input, or the code calls .numpy() on, or branches on, a tensor "
@@ -79,8 +90,8 @@ def grad_enabled(case: Case) -> Mismatch | None:
 def no_grad(case: Case) -> Mismatch | None:
     """The op gives the same result under torch.no_grad, on inputs that require grad."""
 
-    def run() -> Values:
-        call, _ = requiring_grad(case.call.copy(), _trainable(case))
+    def run(call: Call) -> Values:
+        call, _ = requiring_grad(call, _trainable(case))
         with torch.no_grad():
             return case.run(call)
 
@@ -99,12 +110,12 @@ def no_grad(case: Case) -> Mismatch | None:
 def inference(case: Case) -> Mismatch | None:
     """The op gives the same result under torch.inference_mode, on inference tensors and on parameters."""
 
-    def on_inference_tensors() -> Values:
+    def on_inference_tensors(call: Call) -> Values:
         with torch.inference_mode():
-            return case.run(case.call.copy())
+            return case.run(call.copy())
 
-    def on_parameters() -> Values:
-        call, _ = requiring_grad(case.call.copy(), _trainable(case))
+    def on_parameters(call: Call) -> Values:
+        call, _ = requiring_grad(call, _trainable(case))
         with torch.inference_mode():
             return case.run(call)
 
