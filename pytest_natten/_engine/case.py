@@ -74,7 +74,9 @@ class Case:
     def of(op: Op, variation: Variation) -> "Case":
         """The one Case of this variation. Raises Impossible if it describes no call."""
         known: dict[Variation, Case] = op.once("cases", dict)
-        case = known.get(variation) or Case(op, variation)
+        if case := known.get(variation):
+            return case
+        case = Case(op, variation)
         if case.call.elements <= _KEPT_ELEMENTS or not variation.changes:
             known[variation] = case
         return case

@@ -56,12 +56,12 @@ class Link:
         self._connection, self._board = connection, board
         self.abandoned = False
 
-    def announce(self, step: Any, deadline: float) -> None:
+    def announce(self, pickled_step: bytes, deadline: float) -> None:
         if self.abandoned:
             raise Abandoned
         # Shared memory: it outlives a crash, and wakes nobody thousands of times a second.
-        data = pickle.dumps(step)
-        self._board[: _HEADER.size + len(data)] = _HEADER.pack(deadline, len(data)) + data
+        size = len(pickled_step)
+        self._board[: _HEADER.size + size] = _HEADER.pack(deadline, size) + pickled_step
 
     def _post(self, kind: str, content: Any) -> None:
         if self.abandoned:
@@ -136,6 +136,7 @@ class _Fork:
         faulthandler.enable(self._dump, all_threads=False)
         faulthandler.register(signal.SIGUSR1, self._dump, all_threads=True)
         gc.freeze()  # a collection would copy every page of the parent's heap
+        gc.set_threshold(50_000)  # tracing makes many small objects, and this process is short-lived
         # OpenMP's pool belongs to the thread that made it, and would hang here. A new thread gets a new one.
         threads = torch.get_num_threads()
 
@@ -184,7 +185,13 @@ class _Fork:
             os.killpg(self._pid, signal.SIGKILL)
         if self._status is None:
             os.kill(self._pid, signal.SIGKILL)
-            os.waitpid(self._pid, 0)
+            # Tearing down a copy of torch's address space takes as long as several checks.
+            threading.Thread(target=_reap, args=(self._pid,), daemon=True).start()
+
+
+def _reap(pid: int) -> None:
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(pid, 0)
 
 
 def is_users_file(file: str) -> bool:
@@ -235,7 +242,7 @@ class Worker:
         memory_limit: float = math.inf,
     ) -> Death | None:
         """Pass what the job sends to `receive`. Returns how the worker died, or None if it finished."""
-        self._link.announce(None, math.inf)
+        self._link.announce(pickle.dumps(None), math.inf)
         resident_limit = self._runner.resident_mebibytes() + memory_limit
         self._send(job)
         while True:

@@ -1,6 +1,7 @@
 """The op under test, as one worker sees it."""
 
 import contextlib
+import pickle
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -69,7 +70,7 @@ class Op:
         self.time_limit = subject.settings.timeout  # of the running check
         self.started = time.monotonic()
         self._journal = journal
-        self._steps: list[tuple[Step, float]] = []
+        self._steps: list[tuple[Step, bytes, float]] = []
         self._cache: dict[object, Any] = {}
 
     def once(self, key: object, compute: Callable[[], T]) -> T:
@@ -98,11 +99,11 @@ class Op:
     def step(self, phase: str, variation: Variation | None, seconds: float | None = None) -> Iterator[None]:
         """Say what is about to run. If it kills this worker, the next one raises Fatal here instead."""
         step = Step(phase, variation)
-        if death := self.subject.deaths.get(step):
+        if self.subject.deaths and (death := self.subject.deaths.get(step)):
             raise Fatal(death)
         if seconds is None:  # the first call on a sample may have a kernel to build
             seconds = self.call_seconds if variation and variation.changes else float("inf")
-        self._steps.append((step, seconds))
+        self._steps.append((step, pickle.dumps(step), seconds))
         try:
             self._announce()
             yield
@@ -112,8 +113,8 @@ class Op:
                 self._announce()
 
     def _announce(self) -> None:
-        step, seconds = self._steps[-1]
-        self.link.announce(step, time.monotonic() + min(seconds, self.time_limit))
+        step, pickled, seconds = self._steps[-1]
+        self.link.announce(pickled, time.monotonic() + min(seconds, self.time_limit))
         if self._journal:
             self._journal(self, step)
 

@@ -14,7 +14,11 @@ import torch._functorch.config
 @contextlib.contextmanager
 def strict_compilation(*, data_dependent_sizes: bool = False) -> Iterator[None]:
     """No cached graph, and no error turned into a silent eager run."""
-    dynamo: dict[str, Any] = {"suppress_errors": False, "run_gc_after_compile": False}
+    dynamo: dict[str, Any] = {
+        "suppress_errors": False,
+        "run_gc_after_compile": False,
+        "log_compilation_metrics": False,
+    }
     if data_dependent_sizes:
         dynamo.update(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True)
     with (
