@@ -10,8 +10,8 @@ from torch import Tensor
 from .._torch_private import ops
 from ..inputs import overloads
 from ..inputs.build import Impossible, build
-from ..inputs.call import Call, is_inexact, is_plain, leaves
-from ..inputs.variations import Overload, Relayout, Variation
+from ..inputs.call import Call, argument_of, is_inexact, is_plain, leaves
+from ..inputs.variations import Fill, Overload, Relayout, Variation
 from . import state
 from .errors import OpError
 from .op import Op
@@ -89,6 +89,14 @@ class Case:
         """The sample that this is a variation of."""
         return self.varied(Variation(self.variation.sample))
 
+    def with_other_values(self, draw: int = 1) -> "Case | None":
+        """A case that the op accepts with the same sizes, layouts and arguments, but other values."""
+        try:
+            other = self.varied(self.variation.plus(Fill("random", draw)))
+            return None if other.refusal else other
+        except Impossible:
+            return None
+
     def once(self, key: object, compute: Callable[[], T]) -> T:
         if key not in self._cache:
             self._cache[key] = compute()
@@ -123,7 +131,7 @@ class Case:
     @_lazy
     def declared_written(self) -> frozenset[str]:
         names = {p.name for p in ops.parameters(self.overload) if p.written} if self.overload else set()
-        return frozenset(label for label in self.call.tensors if label.partition("[")[0] in names)
+        return frozenset(label for label in self.call.tensors if argument_of(label) in names)
 
     @_lazy
     def _first_run(self) -> Eager | OpError:

@@ -216,6 +216,13 @@ def fuzzed(root: Case, share: int = 1) -> list[Variation]:
     return root.once("fuzzed", compute)[: len(subject.draws) // share]
 
 
+def few(root: Case, *more: Change, overloads: bool = True) -> list[Variation]:
+    """For checks that make many calls per input: odd sizes, each other argument, and these changes."""
+    plan = plan_of(root)
+    changes = (*plan.arguments, *(plan.overloads if overloads else ()), *more)
+    return [plan.odd, *(plan.base.plus(change) for change in changes), *fuzzed(root, 8)]
+
+
 def core(root: Case) -> list[Variation]:
     return root.once("core", lambda: [*plan_of(root).core(), *fuzzed(root, 4)])
 

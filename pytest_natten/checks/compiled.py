@@ -21,7 +21,6 @@ from ..meters.graph_breaks import record_graph_breaks
 from .fake import run_fake, working_answers
 from .gradient_values import has_backward
 from .registry import Mismatch, check, differing, raising
-from .state import other_values
 
 _GRAD_MODES: dict[str, Callable[[], Any]] = {
     "contextlib.nullcontext": contextlib.nullcontext,
@@ -156,7 +155,7 @@ def _compile_and_compare(
     case: Case, how: str, source: str, mode: str = "contextlib.nullcontext", **options: Any
 ) -> Mismatch | None:
     labels = _trained(case) if mode == "contextlib.nullcontext" else ()
-    other = other_values(case)
+    other = case.with_other_values()
     how += "" if mode == "contextlib.nullcontext" else f" under {mode}"
     with compiler.strict_compilation(), _GRAD_MODES[mode]():
         compiled = torch.compile(new_model(case), fullgraph=True, dynamic=False, **options)
@@ -267,7 +266,7 @@ def export(case: Case) -> Mismatch | None:
     example = case.call.copy()
     # Export takes a tensor that is passed twice for one input.
     example = example.replace({label: tensor.detach() for label, tensor in example.tensors.items()})
-    other = other_values(case) or case
+    other = case.with_other_values() or case
     try:
         with compiler.strict_compilation():
             program = case.op.invoke(
@@ -320,9 +319,7 @@ def _fake_backward_error(case: Case, labels: tuple[str, ...]) -> str | None:
 
 def _traced_inputs(root: Case) -> list[Variation]:
     plan = planner.plan_of(root)
-    halves = [cast for cast in plan.casts if cast.dtype == torch.bfloat16 and not cast.mixed]
-    changes = (*plan.arguments, *plan.overloads, *halves, *plan.layouts[:1])
-    return [plan.odd, *(plan.base.plus(change) for change in changes), *planner.fuzzed(root, 8)]
+    return planner.few(root, *plan.casts_to(torch.bfloat16), *plan.layouts[:1])
 
 
 def _can_compile_backward(root: Case) -> None:

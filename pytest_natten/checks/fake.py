@@ -16,7 +16,6 @@ from ..inputs.call import Call, is_plain
 from ..inputs.variations import Omitted, SetArgument
 from .registry import Mismatch, check, raising
 from .schema import undeclared_alias
-from .state import other_values
 
 NO_COMPILE = "No model that makes this call can be compiled or exported."
 _PLANNED = (
@@ -158,7 +157,7 @@ def _sizes_follow_values(case: Case) -> bool:
     def sizes(values: Values) -> list[Any]:
         return [value.shape if isinstance(value, Tensor) else value for value in values.values()]
 
-    others = (other_values(case, draw) for draw in range(1, 6))
+    others = (case.with_other_values(draw) for draw in range(1, 6))
     return any(other and sizes(other.eager.values) != sizes(case.eager.values) for other in others)
 
 

@@ -15,11 +15,9 @@ from .._engine.errors import OpError, Skip
 from .._torch_private import ops
 from ..inputs import layouts
 from ..inputs.call import Call, byte_span
-from ..inputs.variations import Variation
 from .gradient_values import has_backward, only_gradients
 from .kernel import is_laid_out, layout_advice
 from .registry import Mismatch, check, differing, raising
-from .state import other_values
 
 _GRAD_OUTPUT_LAYOUTS = ("transposed", "expanded", "strided", "offset", "permuted", "channels_last")
 
@@ -144,16 +142,7 @@ def _subsets(labels: Sequence[str]) -> Iterator[tuple[str, ...]]:
     )
 
 
-def _plain_inputs(root: Case) -> list[Variation]:
-    plan = planner.plan_of(root)
-    return [
-        plan.odd,
-        *(plan.base.plus(change) for change in (*plan.arguments, *plan.overloads)),
-        *planner.fuzzed(root, 8),
-    ]
-
-
-@check("grad.partial", inputs=_plain_inputs, needs=has_backward)
+@check("grad.partial", inputs=planner.few, needs=has_backward)
 def partial(case: Case) -> Mismatch | None:
     """The backward works when only some inputs need a gradient, or only some outputs are used."""
     labels = needs_backward(case)
@@ -217,7 +206,7 @@ def _overlap(first: Tensor, second: Tensor) -> bool:
     return max(first_start, second_start) < min(first_end, second_end)
 
 
-@check("grad.aliasing", inputs=_plain_inputs, needs=has_backward)
+@check("grad.aliasing", inputs=planner.few, needs=has_backward)
 def aliasing(case: Case) -> Mismatch | None:
     """Each input's .grad has memory of its own."""
     labels = needs_backward(case)
@@ -270,13 +259,13 @@ def _kept_state(
     )
 
 
-@check("grad.repeatable", inputs=_plain_inputs, needs=has_backward)
+@check("grad.repeatable", inputs=planner.few, needs=has_backward)
 def repeatable(case: Case) -> Mismatch | None:
     """The backward overwrites nothing, can run twice, and is not confused by a forward in between."""
     labels = needs_backward(case)
     if not case.repeats:
         raise Skip("the op draws from a random generator of its own")
-    expected, other = only_gradients(backward_of(case)), other_values(case)
+    expected, other = only_gradients(backward_of(case)), case.with_other_values()
     graph = Graph(case, case.call.copy(), labels)
     start = f"tensors = inputs()\nfound, backward = forward(tensors, grad={labels!r})\n"
     if other:

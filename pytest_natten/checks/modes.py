@@ -163,13 +163,8 @@ def _after_inference(case: Case, advice: dict[str, Any]) -> Mismatch | None:
 
 
 def _autocast_inputs(root: Case) -> list[Variation]:
-    plan = planner.plan_of(root)
-    casts = [cast for cast in plan.casts if cast.dtype in (torch.float32, torch.bfloat16)]
-    return [
-        plan.odd,
-        *(plan.base.plus(change) for change in (*plan.arguments, *plan.overloads, *casts)),
-        *planner.fuzzed(root, 8),
-    ]
+    casts = planner.plan_of(root).casts
+    return planner.few(root, *(cast for cast in casts if cast.dtype in (torch.float32, torch.bfloat16)))
 
 
 def _fake_dtypes(case: Case) -> dict[str, torch.dtype]:

@@ -77,7 +77,7 @@ def _structure(case: Case, expected: Values) -> Mismatch | None:
 def _inputs(root: Case) -> list[Variation]:
     plan = planner.plan_of(root)
     # Squares of these overflow float16. Only a reference can tell whether that is to be expected.
-    halves = (cast for cast in plan.casts if cast.dtype == torch.float16 and not cast.mixed)
+    halves = plan.casts_to(torch.float16)
     return [*planner.with_long_axes(root), *(plan.base.plus(cast, Fill("large")) for cast in halves)]
 
 

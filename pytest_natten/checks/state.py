@@ -16,7 +16,7 @@ from .._engine.errors import OpError, Skip
 from .._engine.op import Op
 from .._engine.tracing import forward_ops, inner_calls, record
 from .._torch_private import ops
-from ..inputs.build import Impossible, build
+from ..inputs.build import build
 from ..inputs.call import Call, is_plain
 from ..inputs.variations import Fill, SetArgument, Variation
 from .registry import Mismatch, check, differing
@@ -104,14 +104,6 @@ def global_state(case: Case) -> Mismatch | None:
     return next(filter(None, (_leak_from(case, *setting) for setting in unusual)), None)
 
 
-def other_values(case: Case, draw: int = 1) -> Case | None:
-    """A case that the op accepts with the same sizes, layouts and arguments, but other values."""
-    with contextlib.suppress(Impossible):
-        other = case.varied(case.variation.plus(Fill("random", draw)))
-        return None if other.refusal else other
-    return None
-
-
 def _overwrite(call: Call, source: Call) -> bool:
     if any(
         t.untyped_storage().nbytes() != source.tensors[k].untyped_storage().nbytes()
@@ -165,12 +157,11 @@ def _in_new_process(root: Case) -> dict[Variation, Values]:
     """Results of a process that meets other arguments, values and dtypes before the plain inputs."""
     plan = planner.plan_of(root)
     flags = [change for change in plan.arguments if isinstance(change, SetArgument)]
-    halves = [cast for cast in plan.casts if cast.dtype == torch.bfloat16 and not cast.mixed]
     first = [
         plan.base.plus(*flags),
         *(plan.base.plus(change) for change in flags),
         plan.base,
-        plan.odd.plus(*halves),
+        plan.odd.plus(*plan.casts_to(torch.bfloat16)),
     ]
     order = [
         *(variation.plus(Fill("random", 1)) for variation in first),
@@ -220,7 +211,7 @@ def calls_are_independent(case: Case) -> Mismatch | None:
         )
     if mismatch := _handed_out_twice(case):
         return mismatch
-    other = other_values(case)
+    other = case.with_other_values()
     if other is None:
         return None
     kept = {label: value for label, value in first.items() if is_plain(value) and not label.endswith(AFTER)}

@@ -1,5 +1,6 @@
 """vmap, forward-mode AD and torch.func."""
 
+import functools
 import re
 import traceback
 from collections.abc import Iterator, Sequence
@@ -19,10 +20,8 @@ from .._engine.tracing import forward_ops
 from .._torch_private import ops
 from ..inputs.call import Call, is_inexact, is_plain
 from ..inputs.values import noise
-from ..inputs.variations import Variation
 from .gradient_values import has_backward, only_gradients
 from .registry import Mismatch, check, differing, raising
-from .state import other_values
 
 
 def _needs_vmap_rule(root: Case) -> None:
@@ -140,15 +139,13 @@ check(torch.vmap(one, tuple(in_dims.values()))(*(batch[name] for name in in_dims
     return mismatch
 
 
-def _few_inputs(root: Case) -> list[Variation]:
-    plan = planner.plan_of(root)
-    return [plan.odd, *(plan.base.plus(change) for change in plan.arguments), *planner.fuzzed(root, 8)]
+_INPUTS = functools.partial(planner.few, overloads=False)
 
 
-@check("mode.vmap", inputs=_few_inputs, needs=_needs_vmap_rule)
+@check("mode.vmap", inputs=_INPUTS, needs=_needs_vmap_rule)
 def vmap(case: Case) -> Mismatch | None:
     """The vmap rule equals a loop, whichever inputs are batched and along whichever axis."""
-    others = [other_values(case, draw) for draw in (1, 2)]
+    others = [case.with_other_values(draw) for draw in (1, 2)]
     if not all(others) or case.eager.random or case.eager.written or not case.call.elements:
         raise Skip("no batch of valid examples could be made")
     examples = [case.call, *(other.call for other in others if other)]
@@ -165,7 +162,7 @@ def vmap(case: Case) -> Mismatch | None:
     return None
 
 
-@check("grad.forward_mode", inputs=_few_inputs, needs=has_backward, default=False)
+@check("grad.forward_mode", inputs=_INPUTS, needs=has_backward, default=False)
 def forward_mode(case: Case) -> Mismatch | None:
     """Forward-mode AD agrees with the backward, or raises: it never gives zeros in silence."""
     labels = needs_backward(case)
@@ -230,7 +227,7 @@ torch.testing.assert_close(by_jvp, by_backward, rtol=0.05, atol=1e-3)"""
     )
 
 
-@check("grad.func", inputs=_few_inputs, needs=has_backward, default=False)
+@check("grad.func", inputs=_INPUTS, needs=has_backward, default=False)
 def func(case: Case) -> Mismatch | None:
     """torch.func.grad works, and gives the same gradients as the backward."""
     labels = needs_backward(case)

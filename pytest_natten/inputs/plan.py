@@ -56,6 +56,10 @@ class Plan:
         if sample.declared_sizes and sample.declared_sizes.batched:
             self.other = [AddAxis(sample.declared_sizes.batched)]
 
+    def casts_to(self, *dtypes: torch.dtype | None) -> list[Cast]:
+        """The casts that move all tensors together to one of these dtypes."""
+        return [cast for cast in self.casts if not cast.mixed and cast.dtype in dtypes]
+
     def odd_sizes(self) -> Iterator[list[Resize]]:
         """For each group, the sizes to try for `odd`, in order."""
         for group, size in zip(self.groups, itertools.cycle(_ODD_SIZES)):
@@ -107,8 +111,7 @@ class Plan:
     def long(self, group: SizeGroup, size: int) -> list[Variation]:
         """One long axis: in the sample's dtype, and in half precision with values that add up."""
         start = self.base.plus(Resize(group, size))
-        halves = [cast for cast in self.casts if not cast.mixed and cast.dtype in _HALVES]
-        summing = [start.plus(cast, Fill("positive")) for cast in halves]
+        summing = [start.plus(cast, Fill("positive")) for cast in self.casts_to(*_HALVES)]
         return [start.plus(Fill("positive")), *summing]
 
     def fuzzed(self, draw: Draw, labels: Sequence[str]) -> Variation:
@@ -128,7 +131,7 @@ class Plan:
             if labels
         )
         changes += [change for change in relayouts if change in self.layouts]
-        changes += [cast for cast in self.casts if not cast.mixed and cast.dtype == draw.dtype]
+        changes += self.casts_to(draw.dtype)
         changes += picked([cast for cast in self.casts if cast.mixed], draw.mixed_dtype)
         changes += picked(self.arguments, *draw.arguments)
         changes += picked(self.shares, draw.share) + picked(self.overloads, draw.overload)
