@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from ..inputs.build import Impossible
-from ..inputs.call import Call, is_inexact
-from ..inputs.values import FloatDomain, keep_structure, noise
+from ..inputs.call import Call, is_inexact, is_plain
+from ..inputs.structures import along_structure
+from ..inputs.values import FloatDomain, noise
 from ..inputs.variations import Fill
 from .backward import GRADIENT, backward_of, run_both_ways
 from .case import Case, Values
@@ -23,7 +24,8 @@ from .errors import OpError, Skip
 RELATIVE_TOLERANCE = {torch.float64: 1e-9, torch.float32: 3e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 _TF32_TOLERANCE = 2e-3  # GPU kernels may multiply float32 at this precision
 _SENSITIVITY_MARGIN = 4
-_TRIALS = 8
+_DRAWS = 6
+_TRIALS = 2 + 2 * _DRAWS
 _LONGEST_CREDITED = 8192  # a longer sum is expected to be blocked, or pairwise
 
 
@@ -108,20 +110,24 @@ def relative_tolerance(case: Case, dtype: torch.dtype) -> float:
 
 
 def nudged(case: Case, call: Call, size: float, trial: int, zeros_as: float | None = None) -> Call:
-    """A copy with the floats moved by `size`, relatively: all up, all down, then each its own way."""
+    """A copy with the floats moved by `size`, relatively: all up, all down, then each its own way.
+
+    The last trials reverse the random ones, so that every tie is broken both ways.
+    """
+    sign, trial = (-1, trial - _DRAWS) if trial >= 2 + _DRAWS else (1, trial)
     moved = {}
     for label, tensor in call.tensors.items():
         domain = case.sample.domains.get(label)
         if not is_inexact(tensor) or (isinstance(domain, FloatDomain) and domain.discrete):
             continue
-        direction = (1, -1)[trial] if trial < 2 else noise(tensor, "nudge", label, trial)
+        direction = (1, -1)[trial] if trial < 2 else sign * noise(tensor, "nudge", label, trial)
         # Zeros have to move too, or ties between them would stay.
         magnitude = torch.where(
             tensor == 0, (zeros_as or size) if trial >= 2 else 0, tensor.abs()
         ).nan_to_num(0, 0, 0)
         step = (magnitude * direction * size).to(tensor.dtype)
-        moved[label] = tensor + keep_structure(
-            step, domain.structure if isinstance(domain, FloatDomain) else None
+        moved[label] = tensor + along_structure(
+            step, domain.structure if isinstance(domain, FloatDomain) else None, tensor
         )
     return call.copy().replace(moved)
 
@@ -224,6 +230,8 @@ class Comparison:
             settled |= extreme | (~got.isfinite() & (extreme & due.isfinite()).any())
         if exact:
             settled &= error == 0
+            if self._against_truth and actual.dtype in (torch.int32, torch.int64):
+                settled |= self._ties(due) & (got >= 0) & (got < longest_axis(self._case)) & (due >= 0)
         allowed = allowed.nan_to_num(0, 0)
         if not (declared and declared[2]):
             allowed = torch.maximum(allowed, (due.abs().nan_to_num(0, 0) + _typical(due)) * relative)
@@ -252,6 +260,18 @@ class Comparison:
             bound,
             wrong,
         )
+
+    def _ties(self, indices: Tensor) -> Tensor:
+        """Where the values that come with these indices tie. No nudge parts an underflow or an empty sum."""
+        tied = torch.zeros_like(indices, dtype=torch.bool)
+        for values in self._expected.values():
+            if is_plain(values) and is_inexact(values) and values.shape == indices.shape:
+                tied |= values.cpu() == 0
+                if values.dim():
+                    equal = (values[..., 1:] == values[..., :-1]).cpu()
+                    tied[..., 1:] |= equal
+                    tied[..., :-1] |= equal
+        return tied
 
     @staticmethod
     def _widened(

@@ -163,6 +163,11 @@ def plan_of(case: Case) -> Plan:
     return case.op.learn("plans", case.variation.sample, lambda: _make_plan(case.root))
 
 
+def at_usual_sizes(case: Case) -> Variation:
+    """The case's other changes, without those of size."""
+    return plan_of(case).base.plus(*case.variation.minus(*case.variation.of(Resize)).changes)
+
+
 def _long_sizes(root: Case) -> list[Variation]:
     """Each axis in turn as long as is affordable: the cost may grow with its square."""
     plan, found = plan_of(root), []

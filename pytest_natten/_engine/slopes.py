@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ..inputs.call import Call
-from ..inputs.values import FloatDomain, keep_structure, noise
+from ..inputs.structures import along_structure
+from ..inputs.values import FloatDomain, noise
 from .case import Case
 
 # Relative steps, smallest first. The large ones see through a kernel that rounds to float32 inside.
@@ -41,9 +42,12 @@ class Slope:
         domain = case.sample.domains.get(label)
         known = domain if isinstance(domain, FloatDomain) else None
         scale = min(max(-known.low, known.high) / 2, 1e3) if known and not known.discrete else 1.0
-        direction = keep_structure(
-            noise(self._x, "direction", label, draw), known.structure if known else None
+        direction = along_structure(
+            noise(self._x, "direction", label, draw), known.structure if known else None, self._x
         )
+        padding = call.arguments.get("padding_idx")
+        if type(padding) is int and direction.dim() == 2 and -len(direction) <= padding < len(direction):
+            direction[padding] = 0  # an embedding gives that row no gradient, on purpose
         self.direction = direction * scale
         self._itemsize = min(tensor.dtype.to_real().itemsize for tensor in (self._x, *weights.values()))
 

@@ -20,6 +20,7 @@ from ..reports.repro import script_path, write_repro
 from . import planner
 from .backward import differentiable
 from .case import Case
+from .collisions import writes_collide
 from .errors import Fatal, OpError, Skip, is_aliasing_error, summarize
 from .isolation import Death
 from .op import Op
@@ -104,7 +105,7 @@ class CheckRun:
         )
         with self._op.step(self._check.name, case.variation, seconds):
             try:
-                return self._unless_garbage(case, self._check.function(case))
+                return self._unless_explained(case, self._check.function(case))
             except OpError as failure:
                 cause = "It keeps state between calls, or depends on where its inputs lie in memory."
                 script = "for _ in range(200):\n    run(inputs())"
@@ -115,14 +116,20 @@ class CheckRun:
                     script=script,
                 )
 
-    def _unless_garbage(self, case: Case, mismatch: Mismatch | None) -> Mismatch | None:
-        """A result made of stray memory differs from every other. That is one fault, not one per check."""
+    def _unless_explained(self, case: Case, mismatch: Mismatch | None) -> Mismatch | None:
+        """Results differ for no fault if writes collide, and for one fault if they hold stray memory."""
         if mismatch is None or mismatch.error or self._check.name in memory.CHECKS:
             return mismatch
         if not self._check.name.startswith(_COMPARING):
             return mismatch
-        culprit, meets_it = memory.culprit(case)
-        if culprit and (self._op.shrinking or (meets_it and culprit in self._selected)):
+        if case.variation.changes and writes_collide(case):
+            raise Skip("the op writes twice to one index, and either write may win")
+        culprit = memory.culprit(case)
+        if not culprit and mismatch.other_inputs and (other := case.with_other_values()):
+            culprit = memory.culprit(other)
+        if culprit and (
+            self._op.shrinking or (culprit in self._selected and memory.fails(case.root, culprit))
+        ):
             raise Skip(f"the result holds stray memory; see {culprit}")
         if culprit:
             mismatch.cause, mismatch.fix = "The result holds stray memory on this input.", f"See {culprit}."

@@ -166,7 +166,8 @@ def _size_advice(case: Case) -> dict[str, str]:
         return {
             "cause": "The real size depends on the values of the input, and the fake kernel "
             "gives a fixed one.",
-            "fix": "Use torch.library.get_ctx().new_dynamic_size() for it, with bounds that admit 0.",
+            "fix": "Use torch.library.get_ctx().new_dynamic_size() for it, with bounds that admit 0. "
+            "If the size is meant to be fixed, pad the real result to it.",
         }
     hint = (
         "It is right on the sample: look for rounding, or for sizes that are equal there."
@@ -215,25 +216,27 @@ def shape(case: Case) -> Mismatch | None:
     return None
 
 
+def _why_dtypes_differ(call: Call, real: torch.dtype) -> tuple[str, str]:
+    fix = "Pass the real result's dtype in the fake kernel"
+    if name := next((name for name, value in call.arguments.items() if value is real), None):
+        return f"The real kernel follows the argument {name}, and the fake kernel does not.", f"{fix}."
+    if len({tensor.dtype for tensor in call.tensors.values() if tensor.is_floating_point()}) > 1:
+        return "The inputs differ in dtype, and the kernels promote them differently.", (
+            f"{fix}, or make the real kernel reject inputs of different dtypes."
+        )
+    return (
+        "new_empty and empty_like copy the input's dtype, and torch.empty takes the default one.",
+        f"{fix}.",
+    )
+
+
 @check("fake.dtype")
 def dtype(case: Case) -> Mismatch | None:
     """The fake kernel predicts the dtypes of the results."""
     for inner, label, real, predicted in _tensor_pairs(case):
         if real.dtype != predicted.dtype:
-            mixed = len({t.dtype for t in inner.call.tensors.values() if t.is_floating_point()}) > 1
-            return disagreement(
-                inner,
-                label,
-                ".dtype",
-                real.dtype,
-                predicted.dtype,
-                cause="The inputs differ in dtype, and the kernels promote them differently."
-                if mixed
-                else "new_empty and empty_like copy the input's dtype, and torch.empty takes "
-                "the default one.",
-                fix="Pass the real result's dtype in the fake kernel"
-                + (", or make the real kernel reject inputs of different dtypes." if mixed else "."),
-            )
+            cause, fix = _why_dtypes_differ(inner.call, real.dtype)
+            return disagreement(inner, label, ".dtype", real.dtype, predicted.dtype, cause=cause, fix=fix)
     return None
 
 
@@ -266,6 +269,9 @@ def strides(case: Case) -> Mismatch | None:
             cause = (
                 "The kernel's result is not contiguous: pointwise ops, clone and empty_like keep their "
                 "input's layout."
+                if not all(tensor.is_contiguous() for tensor in inner.call.tensors.values())
+                else "The kernel's result is not contiguous, though its inputs are: it ends in a transpose "
+                "or a slice, or in torch.linalg, torch.fft or einsum, which choose their own layout."
             )
             fix = (
                 "Call .contiguous() on the kernel's result and return x.new_empty(shape) from the fake, "

@@ -1,6 +1,7 @@
 """The gradients are the derivative of the forward."""
 
 import contextlib
+import math
 from collections.abc import Sequence
 
 import torch
@@ -8,14 +9,16 @@ import torch
 from .._engine import planner
 from .._engine.backward import BACKWARD, GRADIENT, Graph, backward_of, cotangent, differentiable
 from .._engine.case import Case, Values
+from .._engine.collisions import repeated_indices
 from .._engine.compare import Comparison, Difference, nudged, precision_of, systematic, typical_in_sample
-from .._engine.errors import OpError, Skip, declines
+from .._engine.errors import Fatal, OpError, Skip, declines
 from .._engine.reference import like_the_op
 from .._engine.slopes import Slope, Verdict
 from .._engine.tracing import forward_ops
+from ..inputs.build import Impossible
 from ..inputs.call import Call
 from ..inputs.values import GENERIC_PATTERNS
-from ..inputs.variations import Overload, SetArgument
+from ..inputs.variations import Fill, Overload, SetArgument, Variation
 from .registry import Mismatch, check, differing, raising
 
 _EFFECT = "Training silently follows a wrong gradient."
@@ -88,7 +91,40 @@ def _verdicts(
     return found
 
 
-def _likely_cause(case: Case, wide: Call, label: str, gradient: torch.Tensor) -> tuple[str, str]:
+def _verdict_near(case: Case, variation: Variation, label: str) -> Verdict:
+    with contextlib.suppress(Impossible, OpError, Skip, Fatal):
+        other = case.varied(variation)
+        return _verdicts(other, other.call.widened(_widest(case.root)), [label], draw=2)[label][0]
+    return Verdict("unclear")
+
+
+def _formula_advice(case: Case, wide: Call, label: str, verdict: Verdict) -> tuple[str, str] | None:
+    """What other inputs tell about a formula that is wrong on this one."""
+    if real := {k: t.real.to(t.dtype) for k, t in wide.tensors.items() if t.is_complex()}:
+        with contextlib.suppress(OpError):
+            if _verdicts(case, wide.replace(real), [label])[label][0].kind == "agrees":
+                return "The backward is right where the inputs are real, so a conjugate is missing.", (
+                    "Multiply grad_output by the .conj() of the derivative, as autograd expects."
+                )
+    repeated = next(repeated_indices(case), None)
+    if repeated and _verdict_near(case, planner.plan_of(case).base, label).kind == "agrees":
+        return f"{repeated} repeats an index, and the backward keeps only one of its gradients.", (
+            "Add them up, with index_add_, scatter_add_ or index_put_(..., accumulate=True)."
+        )
+    other = _verdict_near(case, planner.at_usual_sizes(case).plus(Fill("random", 2)), label)
+    if verdict.numeric and other.kind == "differs" and other.numeric:
+        factor = verdict.analytic / verdict.numeric
+        if math.isclose(factor, other.analytic / other.numeric, rel_tol=1e-3):
+            return f"The backward gives {factor:.3g} times the derivative.", (
+                "Correct the factor. If the op scales or reverses its gradient on purpose, give it a "
+                "reference that does the same."
+            )
+    return None
+
+
+def _likely_cause(
+    case: Case, wide: Call, label: str, verdict: Verdict, gradient: torch.Tensor
+) -> tuple[str, str]:
     outputs = _used_outputs(case)
     if not bool(gradient.isfinite().all()):
         return (
@@ -109,7 +145,8 @@ def _likely_cause(case: Case, wide: Call, label: str, gradient: torch.Tensor) ->
     fix = "Derive the formula again, and compare it with autograd on a plain torch version."
     if changes := case.variation.of(SetArgument):
         return f"The backward does not account for {changes[0]}.", fix
-    return "A term or a factor is missing from the formula, or it holds for some sizes only.", fix
+    cause = "A term or a factor is missing from the formula, or it holds for some sizes only."
+    return _formula_advice(case, wide, label, verdict) or (cause, fix)
 
 
 def _wrong_slope(
@@ -121,7 +158,7 @@ def _wrong_slope(
     }
     if gradient.numel() <= _SHOWN_ELEMENTS and not gradient.is_complex():
         rows.update({"backward": gradient, "numerical": slope.elementwise(verdict.step)})
-    cause, fix = _likely_cause(case, wide, label, gradient)
+    cause, fix = _likely_cause(case, wide, label, verdict, gradient)
     return Mismatch(
         f"the gradient of {label} is not the derivative of the forward",
         rows,

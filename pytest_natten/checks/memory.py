@@ -7,11 +7,12 @@ from typing import NamedTuple
 from .._engine import planner
 from .._engine.backward import GRADIENT, baseline, run_both_ways, working_labels
 from .._engine.case import Case, Values, frozen
+from .._engine.collisions import repeated_indices
 from .._engine.compare import Comparison, Difference
 from .._engine.errors import Fatal, OpError, Skip
 from .._engine.poison import POISONS, Guarded, Poison, PoisonedAllocations, poisoned_heap
 from ..inputs.build import Impossible
-from ..inputs.variations import Relayout, Share
+from ..inputs.variations import Relayout, Share, Variation
 from ..reports.describe import describe_tensor
 from .registry import Mismatch, check, differing
 
@@ -80,17 +81,25 @@ def _finding(case: Case) -> Finding | None:
     return case.once(("poison", case.op.shrinking), lambda: _examine(case))
 
 
-def culprit(case: Case) -> tuple[str | None, bool]:
-    """The check that the input fails, layouts aside, if its result holds stray memory; and if it meets it."""
+def _failed_check(root: Case, variation: Variation) -> str | None:
     try:
-        plain = case.varied(case.variation.minus(*case.variation.of(Relayout), *case.variation.of(Share)))
-        finding = None if plain.refusal else _finding(plain)
+        case = root.varied(variation)
+        with case.op.step(CHECKS[0], variation):
+            finding = None if case.refusal else _finding(case)
     except (Skip, Impossible, Fatal):
-        finding = None
-    if finding is None:
-        return None, False
-    meets_it = not plain.variation.changes or plain.variation in _INPUTS(case.root)
-    return CHECKS[finding.kind == "uninitialised"], meets_it
+        return None
+    return finding and CHECKS[finding.kind == "uninitialised"]
+
+
+def culprit(case: Case) -> str | None:
+    """The check that the input fails, layouts aside, if its result holds stray memory."""
+    return _failed_check(case, case.variation.minus(*case.variation.of(Relayout), *case.variation.of(Share)))
+
+
+def fails(root: Case, name: str) -> bool:
+    """That check fails on an input of its own, so no other needs to report the fault."""
+    inputs = (root.variation, *_INPUTS(root))
+    return any(_failed_check(root, variation) == name for variation in inputs)
 
 
 def _script(case: Case, finding: Finding) -> str:
@@ -159,6 +168,7 @@ def uninitialised(case: Case) -> Mismatch | None:
     if finding is None or finding.kind != "uninitialised":
         return None
     assert isinstance(finding.detail, Difference)
+    repeated = next(repeated_indices(case), None)
     return differing(
         "the result holds, or depends on, uninitialised memory",
         finding.detail,
@@ -166,7 +176,8 @@ def uninitialised(case: Case) -> Mismatch | None:
         "another",
         effect="Results vary from run to run, and are sometimes NaN.",
         cause="Part of a torch.empty is never written (padding, a tail, an early return), or it is added to.",
-        fix="Write every element, or allocate with torch.zeros.",
+        fix="Write every element, or allocate with torch.zeros."
+        + (f" If {repeated} must not repeat an index, raise when it does." if repeated else ""),
         part=_part(finding.detail),
         script=_script(case, finding),
     )

@@ -6,8 +6,9 @@ import torch
 
 from .._engine import planner
 from .._engine.case import Case, Values
-from .._engine.compare import Comparison
-from .._engine.errors import OpError, Skip
+from .._engine.collisions import repeated_indices
+from .._engine.compare import Comparison, Difference
+from .._engine.errors import Fatal, OpError, Skip
 from .._engine.reference import reference_values, run_reference
 from ..inputs.call import Call, is_plain
 from ..inputs.variations import Fill, Resize, SetArgument, Variation
@@ -18,6 +19,14 @@ from .registry import Mismatch, check, differing, raising
 def _needs_reference(root: Case) -> None:
     if root.op.spec.reference is None:
         raise Skip("no reference was given")
+
+
+def _fails_at_usual_sizes(case: Case) -> bool:
+    """The sizes come from shrinking the failure, and are not its cause."""
+    variation = planner.at_usual_sizes(case)
+    with contextlib.suppress(Skip, Fatal):
+        return bool(planner.works(case.root, variation) and _difference(case.varied(variation))[0])
+    return False
 
 
 def _likely_cause(case: Case) -> str:
@@ -35,6 +44,10 @@ def _likely_cause(case: Case) -> str:
         return "The path for this dtype is wrong, or accumulates in it; see kernel.precision."
     if "values" in kinds and case.variation.pattern != "random":
         return f"An overflow, a cancellation or a missed branch on {case.variation.pattern} values."
+    if not kinds or _fails_at_usual_sizes(case):
+        return "The kernel and the reference compute different things."
+    if repeated := next(repeated_indices(case), None):
+        return f"{repeated} repeats an index, which it does not in the sample: `out[i] += x` adds only once."
     if any(change.size > change.group.size or change.size % 4 for change in changes.of(Resize)):
         return (
             "The sample passes, so this size takes another path: a tail after the last whole tile, or "
@@ -81,6 +94,28 @@ def _inputs(root: Case) -> list[Variation]:
     return [*planner.with_long_axes(root), *(plan.base.plus(cast, Fill("large")) for cast in halves)]
 
 
+def _difference(case: Case) -> tuple[Difference | None, str]:
+    """And the script that shows it."""
+
+    def recompute(call: Call) -> Values:
+        return run_reference(case, call)
+
+    def compute() -> tuple[Difference | None, str]:
+        actual, expected = case.eager.values, reference_values(case)
+        plain = Comparison(case, expected, recompute=recompute, against_truth=True)
+        if difference := plain.first_difference(actual):  # the reference may be the less accurate one
+            with contextlib.suppress(OpError):
+                wide = case.call.widened(torch.float64)
+                precise = Comparison(
+                    case, recompute(wide), recompute=recompute, around=wide, against_truth=True
+                )
+                script = "check(run(inputs()), run(widened(inputs(), torch.float64), reference))"
+                return precise.first_difference(actual, also_rounded=expected), script
+        return difference, "check(run(inputs()), run(inputs(), reference))"
+
+    return case.once("against the reference", compute)
+
+
 @check("reference.values", inputs=_inputs, needs=_needs_reference)
 def values(case: Case) -> Mismatch | None:
     """The results, and the arguments that it writes to, match the reference's."""
@@ -97,19 +132,7 @@ def values(case: Case) -> Mismatch | None:
     expected = reference_values(case)
     if not case.variation.changes and (mismatch := _structure(case, expected)):
         return mismatch
-
-    def recompute(call: Call) -> Values:
-        return run_reference(case, call)
-
-    actual = case.eager.values
-    difference = Comparison(case, expected, recompute=recompute, against_truth=True).first_difference(actual)
-    script = "check(run(inputs()), run(inputs(), reference))"
-    if difference:  # the reference may be the less accurate one
-        with contextlib.suppress(OpError):
-            wide = case.call.widened(torch.float64)
-            precise = Comparison(case, recompute(wide), recompute=recompute, around=wide, against_truth=True)
-            difference = precise.first_difference(actual, also_rounded=expected)
-            script = "check(run(inputs()), run(widened(inputs(), torch.float64), reference))"
+    difference, script = _difference(case)
     if difference is None:
         return None
     return differing(
@@ -118,7 +141,7 @@ def values(case: Case) -> Mismatch | None:
         "op",
         "reference",
         cause=_likely_cause(case),
-        fix="Correct the kernel, or make it reject this input with an exception. If the difference is "
-        "meant, set rtol and atol.",
+        fix="Correct the kernel. If callers never pass such an input, raise on it in the kernel or in the "
+        "reference. If the difference is meant, set rtol and atol.",
         script=script,
     )

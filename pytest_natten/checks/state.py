@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -138,9 +139,7 @@ def _stale(
     )
 
 
-def _run_in_order(
-    variations: Sequence[Variation], written: frozenset[str], op: Op
-) -> dict[Variation, Values]:
+def _run_in_order(variations: Sequence[Variation], written: frozenset[str], op: Op) -> bytes:
     """Runs in a new process, in which the op has never been called."""
     results = {}
     for variation in variations:
@@ -150,7 +149,9 @@ def _run_in_order(
             results[variation] = frozen(
                 output_values(op.invoke(functools.partial(call.apply, sample.function)))
             )
-    return results
+    data = io.BytesIO()
+    torch.save(results, data)  # a pickled tensor of a newer dtype, such as float8, cannot be loaded
+    return data.getvalue()
 
 
 def _in_new_process(root: Case) -> dict[Variation, Values]:
@@ -169,7 +170,8 @@ def _in_new_process(root: Case) -> dict[Variation, Values]:
         root.variation,
     ]
     usable = [v for v in dict.fromkeys(order) if "overloads" not in v.kinds and planner.works(root, v)]
-    return root.op.link.ask(functools.partial(_run_in_order, usable, root.eager.written)) or {}
+    data = root.op.link.ask(functools.partial(_run_in_order, usable, root.eager.written))
+    return torch.load(io.BytesIO(data), weights_only=False) if data else {}
 
 
 def _handed_out_twice(case: Case) -> Mismatch | None:
@@ -254,14 +256,14 @@ def _outputs(case: Case) -> Values:
 
 
 _ORDER_SCRIPT = """\
-import pickle
+import io
 reader, writer = os.pipe()
 if os.fork() == 0:  # a process that meets this input first
     with os.fdopen(writer, "wb") as pipe:
-        pickle.dump(run(inputs()), pipe)
+        torch.save(run(inputs()), pipe)
     os._exit(0)
 os.close(writer)
-expected = pickle.load(os.fdopen(reader, "rb"))
+expected = torch.load(io.BytesIO(os.fdopen(reader, "rb").read()), weights_only=False)
 for args, kwargs in earlier_calls():
     op(*args, **kwargs)
 check(run(inputs()), expected)"""

@@ -6,7 +6,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from . import layouts
+from . import layouts, relations
 from .call import Call, argument_of
 from .samples import BoundSample
 from .values import FloatDomain, generator_for
@@ -38,6 +38,11 @@ def build(sample: BoundSample, variation: Variation, seed: int, written: Collect
         call = call.replace({label: call.tensors[label].to(cast.dtype) for label in cast.labels})
     for setting in variation.of(SetArgument):
         call = _with_argument(call, setting, seed)
+    limits = relations.outgrown_limits(sample, call)
+    if any(s.name in limits or relations.crosses_bounds(sample, call) for s in variation.of(SetArgument)):
+        raise Impossible
+    for name, limit in limits.items():
+        call = call.with_argument(name, limit)
     for relayout in variation.of(Relayout):
         labels = (label for label in relayout.labels if label in call.tensors)
         call = call.replace(
@@ -81,7 +86,13 @@ def _resized(sample: BoundSample, variation: Variation, seed: int) -> Call:
     for label, old_tensor in call.tensors.items():
         shape = [2, *shapes[label]] if label in batched else shapes[label]
         domain, same_shape = sample.domains[label], tuple(shape) == old_tensor.shape
-        if same_shape and not fill and (isinstance(domain, FloatDomain) or not resized):
+        names_images = isinstance(domain, FloatDomain) and domain.structure == "indexed boxes"
+        if names_images and 0 not in shape and 0 in resized.values():
+            raise Impossible
+        if isinstance(domain, FloatDomain) and not domain.admits(shape):
+            raise Impossible
+        follows_sizes = names_images or not isinstance(domain, FloatDomain)
+        if same_shape and not fill and not (resized and follows_sizes):
             continue
         key = (id(old_tensor), *shape)
         if key not in drawn:

@@ -10,7 +10,8 @@ from .._torch_private.ops import Parameter
 from .call import is_inexact, leaves
 from .samples import BoundSample
 from .shapes import Place, SizeGroup
-from .values import MATRICES, UNSORTED, ExactDomain
+from .structures import MATRICES
+from .values import UNSORTED, ExactDomain
 from .variations import Change, Fill, NewTensor, Omitted, Resize, SetArgument, SetLength
 
 _MAX_SPLITS_TRIED = 24
@@ -200,6 +201,12 @@ def _other_values(parameter: Parameter, value: Any, rank: int) -> list[Any]:
     return []
 
 
+def _a_target(sample: BoundSample) -> list[int]:
+    """A label that the sample holds: ignoring any other would change nothing."""
+    domains = sample.domains.values()
+    return [domain.high for domain in domains if isinstance(domain, ExactDomain) and domain.may_index][:1]
+
+
 def argument_changes(prober: Prober, sample: BoundSample, groups: Sequence[SizeGroup]) -> list[Change]:
     arguments = sample.call.arguments
     tied = {place.label for group in groups for place in group.places if place.axis is None}
@@ -217,6 +224,8 @@ def argument_changes(prober: Prober, sample: BoundSample, groups: Sequence[SizeG
         if value is None and parameter.type == "Tensor":
             options = (SetArgument(name, tensor) for tensor in _tensors_for(parameter, sample))
             changes += itertools.islice(filter(prober.accepts, options), 1)
+        elif name == "ignore_index":
+            changes += [SetArgument(name, target) for target in _a_target(sample) if target != value]
         elif name not in tied:
             for other in _other_values(parameter, value, rank):
                 change = SetArgument(name, other)

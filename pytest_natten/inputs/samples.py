@@ -42,7 +42,7 @@ class BoundSample:
 
     @cached_property
     def domains(self) -> dict[str, FloatDomain | ExactDomain]:
-        return {label: domain_of(tensor) for label, tensor in self.call.tensors.items()}
+        return {label: domain_of(label, self.call) for label in self.call.tensors}
 
     @cached_property
     def dtype(self) -> torch.dtype | None:

@@ -1,6 +1,7 @@
 """New values for a tensor that stay inside the domain its sample suggests."""
 
 import math
+import re
 import zlib
 from collections.abc import Sequence
 from functools import cached_property
@@ -8,7 +9,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from .call import is_inexact
+from .call import Call, is_inexact
+from .partitions import Partition, partition_of
+from .structures import normalised_axis, structure_of, with_structure
 
 PATTERNS = (
     "random",
@@ -23,10 +26,10 @@ PATTERNS = (
     "shifted",
 )
 NON_FINITE, UNSORTED = "non-finite", "unsorted"
-MATRICES = ("symmetric", "lower", "upper")
 # Values drawn from a continuum, at the scale of the sample: a function is almost surely smooth there.
 GENERIC_PATTERNS = ("random", "positive", "negative")
 _INSPECTED_ELEMENTS = 1 << 16
+_LABEL_NAMES = re.compile(r"label|target|class|index|indices|(^|_)id[sx]?$")
 
 
 def generator_for(*key: object) -> torch.Generator:
@@ -44,8 +47,8 @@ def noise(like: Tensor, *key: object) -> Tensor:
 class FloatDomain:
     """Sign, range and matrix structure: ops such as log, asin and cholesky need them kept."""
 
-    def __init__(self, sample: Tensor) -> None:
-        self._sample = sample.detach().cpu()
+    def __init__(self, sample: Tensor, label: str = "") -> None:
+        self._sample, self._label = sample.detach().cpu(), label
         flat = self._sample.flatten()[:_INSPECTED_ELEMENTS]
         flat = (torch.view_as_real(flat) if flat.is_complex() else flat).double()
         self.low, self.high = (float(flat.min()), float(flat.max())) if flat.numel() else (-2.0, 2.0)
@@ -53,31 +56,23 @@ class FloatDomain:
         two_valued = self.low != self.high and bool(((flat == self.low) | (flat == self.high)).all())
         # Masks: 0 and 1, signs, or 0 and a huge negative number.
         self.discrete = not finite or (two_valued and self.high in (0, 1) and self.low.is_integer())
+        self._one_hot = (
+            self.discrete and self.low == 0 and sample.dim() > 1 and bool((sample.sum(-1) == 1).all())
+        )
+        if _LABEL_NAMES.search(label) and self.low != self.high and not flat.frac().any():
+            self.discrete = True
         if self.low == self.high:
             self.low, self.high = sorted((self.low / 2, self.high)) if self.low else (-2.0, 2.0)
         self.signed = self.low < 0 < self.high
 
     @cached_property
     def structure(self) -> str | None:
-        x = self._sample
-        if (
-            x.dim() == 0
-            or x.shape[-1] < 2
-            or x.numel() == 0
-            or self.discrete
-            or bool((x == x.flatten()[0]).all())
-        ):
-            return None
-        if x.dim() >= 2 and x.shape[-1] == x.shape[-2]:
-            if torch.allclose(x, x.mH):
-                return "symmetric"
-            if torch.equal(x, x.tril()) or torch.equal(x, x.triu()):
-                return "lower" if torch.equal(x, x.tril()) else "upper"
-        if x.is_complex():
-            return None
-        if self.low >= 0 and bool((x.sum(-1).double() - 1).abs().max() < 1e-2):
-            return "probabilities"
-        return "sorted" if x.shape[-1] >= 5 and bool((x.diff() >= 0).all()) else None
+        return None if self.discrete else structure_of(self._sample, self._label)
+
+    def admits(self, shape: Sequence[int]) -> bool:
+        """No row of length 0 is normalised."""
+        axis = -1 if self._one_hot else normalised_axis(self.structure)
+        return axis is None or shape[axis] > 0
 
     def _real(self, shape: Sequence[int], pattern: str, generator: torch.Generator) -> Tensor:
         low, high = self.low, self.high
@@ -106,6 +101,8 @@ class FloatDomain:
         return unit.mul_((high - low) * scale).add_(low * scale)
 
     def draw(self, shape: Sequence[int], pattern: str, generator: torch.Generator) -> Tensor:
+        if self._one_hot and shape[-1]:
+            return torch.randint(shape[-1], (*shape[:-1], 1), generator=generator) == torch.arange(shape[-1])
         if self.discrete:
             return _resample(self._sample, shape, "random", generator)
         if self.structure:
@@ -113,26 +110,7 @@ class FloatDomain:
         x = self._real(shape, pattern, generator)
         if self._sample.is_complex():
             x = torch.complex(x, self._real(shape, pattern, generator))
-        if self.structure == "probabilities":
-            return x / x.sum(-1, keepdim=True)
-        if self.structure == "sorted":
-            return x.sort().values
-        if self.structure and shape[-1] == shape[-2]:
-            # A heavy diagonal keeps the matrix definite and well conditioned at every size.
-            size = shape[-1]
-            x = keep_structure(x, self.structure) / max(size, 1) + 2 * max(-self.low, self.high) * torch.eye(
-                size
-            )
-        return x
-
-
-def keep_structure(x: Tensor, structure: str | None) -> Tensor:
-    """Project values, or a direction to move them in, onto the structure."""
-    if structure == "probabilities":
-        return x - x.mean(-1, keepdim=True)
-    if structure in MATRICES and x.shape[-1] == x.shape[-2]:
-        return (x + x.mH) / 2 if structure == "symmetric" else x.tril() if structure == "lower" else x.triu()
-    return x
+        return with_structure(x, self.structure, max(-self.low, self.high))
 
 
 def _resample(sample: Tensor, shape: Sequence[int], pattern: str, generator: torch.Generator) -> Tensor:
@@ -152,8 +130,8 @@ def _resample(sample: Tensor, shape: Sequence[int], pattern: str, generator: tor
 class ExactDomain:
     """Integers, booleans and packed formats. Integers may be indices, lengths or offsets."""
 
-    def __init__(self, sample: Tensor) -> None:
-        self._sample = sample.detach().cpu()
+    def __init__(self, sample: Tensor, partition: Partition | None = None) -> None:
+        self._sample, self.partition = sample.detach().cpu(), partition
         self.may_index = sample.dtype in (torch.int32, torch.int64) and sample.numel() > 0
         self.high = int(self._sample.max()) if self.may_index else 0
         row = self._sample.reshape(-1, sample.shape[-1])[0] if self.may_index and sample.dim() else None
@@ -166,17 +144,24 @@ class ExactDomain:
     ) -> Tensor | None:
         """`resized` maps old sizes of the call to new ones. None if no valid values exist."""
         sample = self._sample
+        if self.partition and len(shape) == 1:
+            return self._segments(shape[0], pattern, generator, resized)
         if not self.may_index or math.prod(shape) == 0:
             return _resample(sample, shape, pattern, generator)
-        if self._permutation and not self.is_sorted:
+        permutes = self._permutation and not self.is_sorted
+        if permutes:
             x = torch.rand(tuple(shape), generator=generator).argsort().to(sample.dtype)
         elif tuple(shape) == sample.shape and pattern == "kept":
             x = sample.clone()
+        elif self.distinct and shape[-1] <= sample.shape[-1]:  # they repeat only where they have to
+            rows = sample.reshape(-1, sample.shape[-1])[:, -shape[-1] :]
+            rows = rows[torch.arange(math.prod(shape[:-1])) % len(rows)].view(tuple(shape))
+            x = rows.gather(-1, torch.rand(rows.shape, generator=generator).argsort())
         else:
             x = _resample(sample, shape, pattern, generator)
         for old, new in resized.items():
             if self.high < old:  # perhaps indices into that axis
-                if new == 0:
+                if new == 0 or (permutes and new < shape[-1]):
                     return None
                 x = x.clamp(-new, new - 1)
             elif self.high == old:  # perhaps lengths or offsets along it
@@ -190,6 +175,23 @@ class ExactDomain:
                 x[..., -1] = resized.get(self.high, x.max())
         return x
 
+    def _segments(
+        self, size: int, pattern: str, generator: torch.Generator, resized: dict[int, int]
+    ) -> Tensor | None:
+        assert self.partition
+        total = resized.get(self.partition.total, self.partition.total)
+        # Other values are the same lengths in another order, so that a bound on them still holds.
+        lengths = self.partition.recut(self._sample, size, total, generator_for("segments", size))
+        if lengths is None:
+            return None
+        if pattern not in ("kept", UNSORTED):
+            lengths = lengths[torch.randperm(len(lengths), generator=generator)]
+        x = self.partition.from_lengths(lengths)
+        return x.flip(0) if pattern == UNSORTED else x
 
-def domain_of(sample: Tensor) -> FloatDomain | ExactDomain:
-    return FloatDomain(sample) if is_inexact(sample) else ExactDomain(sample)
+
+def domain_of(label: str, call: Call) -> FloatDomain | ExactDomain:
+    sample = call.tensors[label]
+    return (
+        FloatDomain(sample, label) if is_inexact(sample) else ExactDomain(sample, partition_of(label, call))
+    )
