@@ -8,9 +8,17 @@ import torch
 from torch import Tensor
 
 from .._engine import planner
-from .._engine.backward import BACKWARD, Graph, needs_backward, requiring_grad, working_labels
+from .._engine.backward import (
+    BACKWARD,
+    Graph,
+    baseline,
+    needs_backward,
+    requiring_grad,
+    run_both_ways,
+    working_labels,
+)
 from .._engine.case import Case, Values, output_values
-from .._engine.compare import Comparison
+from .._engine.compare import Comparison, first_difference
 from .._engine.errors import OpError, Skip, summarize
 from .._engine.model import Module, model_source, new_model, taking_arguments
 from .._engine.tracing import forward_ops, inner_calls
@@ -92,6 +100,26 @@ def _advice(case: Case, error: BaseException | None) -> dict[str, Any]:
     }
 
 
+class _PassingOn(ops.TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return op(*args, **(kwargs or {}))
+
+
+def _advice_on_values(case: Case) -> dict[str, Any]:
+    """Torch makes the first call of a compiled graph under a dispatch mode, which some kernels notice."""
+    with contextlib.suppress(OpError):
+        call, labels = case.call.copy(), working_labels(case)
+        with _PassingOn():
+            found = run_both_ways(case, call, labels)
+        if first_difference(case, found, baseline(case)):
+            return {
+                "cause": "The result changes under any dispatch mode, and the first call of a compiled "
+                "graph runs under one. There, torch ignores a lazy .conj() inside a kernel.",
+                "fix": "Use torch.conj_physical(x) in place of x.conj(), and of the conjugate in x.mH.",
+            }
+    return _advice(case, None)
+
+
 def _compiled_against_eager(
     case: Case,
     compiled: Callable[..., Any],
@@ -125,7 +153,7 @@ def _compiled_against_eager(
         return None  # torch's random ops may be decomposed, and then draw other numbers
     difference = Comparison(case, expected, recompute=run).first_difference(actual)
     return difference and differing(
-        f"{how} changes the result", difference, "compiled", "eager", script=script, **_advice(case, None)
+        f"{how} changes the result", difference, "compiled", "eager", script=script, **_advice_on_values(case)
     )
 
 

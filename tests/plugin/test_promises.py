@@ -224,3 +224,14 @@ def test_a_wrong_fake_kernel_names_its_cause(define):
     assert "follows the argument dtype" in failures(["fake.dtype"], cast, randn(3, 4))["fake.dtype"]
     inverse = define("inverse(Tensor x) -> Tensor", torch.linalg.inv)
     assert "torch.linalg" in failures(["fake.strides"], inverse, randn(3, 3))["fake.strides"]
+
+
+def test_a_lazy_conjugate_that_compiling_drops_is_named(define):
+    z = torch.view_as_complex(randn(3, 4, 2))
+    physical = define("physical(Tensor z) -> Tensor", lambda z: (z * z.conj_physical()).contiguous())
+    assert not failures(["compile.fullgraph"], physical, z)
+    lazy = define("lazy(Tensor z) -> Tensor", lambda z: (z * z.conj()).contiguous())
+    compiled = torch.compile(lambda z: lazy(z), backend="aot_eager", fullgraph=True)
+    if torch.allclose(compiled(z), lazy(z)):
+        pytest.skip("this torch keeps the conjugate")
+    assert "conj_physical" in failures(["compile.fullgraph"], lazy, z)["compile.fullgraph"]
