@@ -12,23 +12,26 @@ class Backward {
  public:
   static Plan plan_for(const BackwardParams& params) {
     const Problem& problem = params.forward.problem;
-    return {problem, params.forward.launch.threads,
+    return {problem, Writes::per_key, params.forward.launch.threads,
             2 * (row_bytes<T>(problem.dim) + row_bytes<T>(problem.value_dim)),
             params.grad_bias.data != nullptr};
   }
 
-  static void prepare_results(const BackwardParams& params) {
+  static void list_results(const BackwardParams& params, ResultPages& pages) {
     const Problem& problem = params.forward.problem;
-    prefer_huge_pages(params.grad_query, problem, problem.heads, problem.dim);
-    prefer_huge_pages(params.grad_key, problem, problem.kv_heads, problem.dim);
-    prefer_huge_pages(params.grad_value, problem, problem.kv_heads, problem.value_dim);
+    pages.add(params.grad_query, problem, problem.heads, problem.dim);
+    pages.add(params.grad_key, problem, problem.kv_heads, problem.dim);
+    pages.add(params.grad_value, problem, problem.kv_heads, problem.value_dim);
   }
 
   Backward(const BackwardParams& params, const Plan& plan, Arena& arena)
       : forward(params.forward),
         problem(forward.problem),
+        plan(plan),
         tile(plan.shape),
-        lookahead(plan),
+        chunk(tile),
+        lookahead(plan, {&query, &grad_output, &output, &grad_query}, {&key, &value},
+                  {&grad_key, &grad_value}),
         query(forward.query, problem.dtype, problem.dim, plan),
         key(forward.key, problem.dtype, problem.dim, plan),
         value(forward.value, problem.dtype, problem.value_dim, plan),
@@ -54,29 +57,18 @@ class Backward {
         grad_logits(arena.take<T>(kChunkRoom * tile.queries)) {}
 
   void run(const Task& task, const Task& next, double* bias_sums = nullptr) {
-    const Box tiles = tiles_attending(task, tile.shape);
-    lookahead.start_task(task, tiles, next);
     for (Tokens* tensor : {&key, &value, &grad_key, &grad_value}) tensor->select(task, task.kv_head);
     finite_keys = true;
-    const int64_t sharing = problem.heads / problem.kv_heads;
-    for_each_band(task, tiles, tile.shape, [&](const Band& band) {
-      finite_keys &= logits.read_keys(key, task, band.new_keys, &keys);
-      grad_weights.read_keys(value, task, band.new_keys);
-      for (const Matrix<T>* sums : {&grad_keys, &grad_values})
-        clear_keys(task, band.new_keys & task.own, *sums);
-      for (int64_t head = task.kv_head * sharing; head < (task.kv_head + 1) * sharing; ++head) {
+    if (!std::exchange(cleared, true))
+      for (const Matrix<T>* sums : {&grad_keys, &grad_values}) sums->clear(0, plan.layout.rows);
+    for_each_tile(plan, task, next, tile, lookahead, [&](const Walk& walk) {
+      if (walk.starts_band()) {
         for (Tokens* tensor : {&query, &output, &logsumexp, &grad_output, &grad_logsumexp, &grad_query})
-          tensor->select(task, head);
-        bias.read(forward.bias, head);
-        if (bias_sums) grad_bias.collect_for(bias_sums + head * bias_volume(problem));
-        for_each_tile(task, band, tile, [&] {
-          lookahead.start_tile(tile, head, {&query, &grad_output, &output, &grad_query}, {&key, &value},
-                               {&grad_key, &grad_value});
-          differentiate(task);
-        });
+          tensor->select(task, walk.head);
+        bias.read(forward.bias, walk.head);
+        if (bias_sums) grad_bias.collect_for(bias_sums + walk.head * bias_volume(problem));
       }
-      grad_key.write_keys(task, band.finished_keys, grad_keys, T(forward.scale));
-      grad_value.write_keys(task, band.finished_keys, grad_values, T(1));
+      differentiate(task, walk);
     });
   }
 
@@ -85,7 +77,9 @@ class Backward {
  private:
   const ForwardParams& forward;
   const Problem& problem;
-  Tile<T> tile;
+  const Plan& plan;
+  Tile tile;
+  Chunk chunk;
   Lookahead lookahead;
   Tokens query, key, value, output, logsumexp, grad_output, grad_logsumexp, grad_query, grad_key, grad_value;
   DotProducts<T> logits, grad_weights;
@@ -93,37 +87,51 @@ class Backward {
   const Matrix<T> queries, grad_outputs, outputs, grad_queries;  // a row per lane
   RelativeTable<T> bias, grad_bias;
   T *const weights, *const grad_logits;
-  bool finite_keys = true;
+  bool finite_keys = true, cleared = false;
   // Per lane: the logsumexp, and what the softmax's derivative takes from each weight's gradient.
   alignas(64) T shift[kMaxQueries], baseline[kMaxQueries];
 
-  void differentiate(const Task& task) {
+  // Rows move right before they are needed, between the products, which then hide their stores.
+  NATTEN_INLINE void differentiate(const Task& task, const Walk& walk) {
     bool own = true;
     for (int axis = 0; axis < 3; ++axis)
       own &= task.own[axis].begin <= tile.origin[axis] && tile.origin[axis] < task.own[axis].end;
-    const bool finite_queries = logits.read_tile(query, tile, &queries);
-    const bool finite_grads = grad_weights.read_tile(grad_output, tile, &grad_outputs);
+    const bool new_keys = walk.meets_keys(), finished_keys = walk.finishes_keys();
     logsumexp.read_scalars(tile, shift);
-    find_baseline();
-    if (own) grad_queries.clear(0, tile.queries);
-    for_each_chunk(task, own ? tile.keys : tile.keys & task.own, [&](const Chunk& chunk) {
-      logits.compute(tile, chunk, weights, lookahead.queue);
-      grad_weights.compute(tile, chunk, grad_logits, lookahead.queue);
-      for (int lane = 0; lane < tile.queries; lane += kLanes<T>) differentiate_softmax(chunk, lane);
-      if (own && grad_bias.present()) grad_bias.add_chunk(tile, chunk, grad_logits);
-      if (own) gather(tile, chunk, grad_logits, keys, finite_keys, grad_queries, lookahead.queue);
-      const AttendedRows own_keys(tile, chunk, chunk.box & task.own);
-      scatter(tile, chunk, own_keys, grad_logits, queries, finite_queries, grad_keys, lookahead.queue);
-      scatter(tile, chunk, own_keys, weights, grad_outputs, finite_grads, grad_values, lookahead.queue);
+    const bool finite_queries = logits.read_tile(query, tile, &queries);
+    bool finite_grads = true;
+    if (new_keys) finite_keys &= logits.read_keys(key, task, walk.new_keys, &keys);
+    PrefetchQueue& prefetch = lookahead.queue;
+    chunk.for_each(task, own ? tile.keys : tile.keys & task.own, [&] {
+      logits.compute(chunk, weights, ToLogits<T, true>{bias.over(chunk), shift}, prefetch);
+      weigh();
+      if (chunk.first) {
+        finite_grads = grad_weights.read_tile(grad_output, tile, &grad_outputs);
+        find_baseline();
+        if (new_keys) grad_weights.read_keys(value, task, walk.new_keys);
+      }
+      const ToLogitGradients<T> finish = {own ? grad_bias.over(chunk) : TableEntries<T>(), weights, baseline};
+      grad_weights.compute(chunk, grad_logits, finish, prefetch);
+      const AttendedRows own_keys(chunk, chunk.box & task.own);
+      scatter(chunk, own_keys, weights, grad_outputs, finite_grads, grad_values, prefetch);
+      if (chunk.last && finished_keys) grad_value.drain_keys(task, walk.finished_keys, grad_values, T(1));
+      if (own) gather(chunk, grad_logits, keys, finite_keys, grad_queries, prefetch);
+      if (own && chunk.last) grad_query.write_tile(tile, grad_queries, T(forward.scale));
+      scatter(chunk, own_keys, grad_logits, queries, finite_queries, grad_keys, prefetch);
     });
-    if (own) grad_query.write_tile(tile, grad_queries, T(forward.scale));
+    if (finished_keys) grad_key.drain_keys(task, walk.finished_keys, grad_keys, T(forward.scale));
+  }
+
+  NATTEN_NOINLINE void weigh() {
+    for (int lane = tile.used.begin; lane < tile.used.end; lane += kLanes<T>)
+      weigh_logits<Exponents::any>(chunk, lane, weights, [](Vec<T> logit) { return logit; }, lookahead.queue);
   }
 
   // output . grad_output - grad_logsumexp
   NATTEN_NOINLINE void find_baseline() {
     output.read_tile(tile, outputs);
     grad_logsumexp.read_scalars(tile, baseline);
-    for (int lane = 0; lane < tile.queries; lane += kLanes<T>) {
+    for (int lane = tile.used.begin; lane < tile.used.end; lane += kLanes<T>) {
       Vec<T> sums[kLanes<T>] = {};
       for (int64_t column = 0; column < outputs.columns; column += kLanes<T>) {
         const T *left = outputs.at(lane, column), *right = grad_outputs.at(lane, column);
@@ -135,34 +143,6 @@ class Backward {
       NATTEN_UNROLL
       for (int i = 1; i < kLanes<T>; ++i) sums[0] += sums[i];
       store(baseline + lane, sums[0] - load(baseline + lane));
-    }
-  }
-
-  // Turns the logits into weights, and the weights' gradients into the logits'; zero outside the windows.
-  NATTEN_NOINLINE void differentiate_softmax(const Chunk& chunk, int lane) {
-    const Reach reach = tile.reach(chunk, lane);
-    if (reach.rows == 0) return;
-    const int64_t step = tile.queries, keys = reach.rows * chunk.width, size = keys * step;
-    const int64_t start = reach.first_row * chunk.width * step + lane;
-    T *const weight = weights + start, *const grad = grad_logits + start;
-    const Vec<T> lane_shift = load(shift + lane), lane_baseline = load(baseline + lane);
-    // After this, -inf marks exactly the keys outside a window.
-    mask_logits(tile, reach, lane, bias, weight, [=](Vec<T> logit) {
-      return larger(splat(std::numeric_limits<T>::lowest()), logit - lane_shift);
-    });
-    lookahead.queue.step(8 * keys);
-    for (int64_t first = 0; first < size; first += kTogether * step) {
-      Vec<T> some[kTogether];
-      NATTEN_UNROLL
-      for (int i = 0; i < kTogether; ++i) some[i] = load(weight + first + i * step);
-      exponentiate<T>(some);
-      NATTEN_UNROLL
-      for (int i = 0; i < kTogether; ++i) {
-        const int64_t at = first + i * step;
-        store(grad + at,
-              load(weight + at) == -kInfinity<T> ? Vec<T>{} : some[i] * (load(grad + at) - lane_baseline));
-        store(weight + at, some[i]);
-      }
     }
   }
 };

@@ -10,40 +10,66 @@ inline int64_t bias_volume(const Problem& problem) {
   return bias_side(problem, 0) * bias_side(problem, 1) * bias_side(problem, 2);
 }
 
-// An array [key - tile origin][lane], the same for every tile.
+// The part of a RelativeTable that lies over one chunk.
+template <typename T>
+struct TableEntries {
+  T* corner = nullptr;
+  const int64_t *row_offsets = nullptr, *origins = nullptr;
+
+  NATTEN_INLINE bool present() const { return corner; }
+  NATTEN_INLINE T* of(const KeyRun& run) const {
+    return corner + (row_offsets[run.row] + run.x * kLanes<T> - origins[run.lane / kLanes<T>]);
+  }
+};
+
+// An array [key - origin][lane] for one vector of lanes. Every vector of every tile has the same shape,
+// so it serves them all, each from its own origin.
 template <typename T>
 class RelativeTable {
  public:
   // Keeps the tables of up to `kept_heads` heads. With none, the table is absent.
   RelativeTable(Arena& arena, const Plan& plan, int64_t kept_heads)
       : problem(plan.problem), shape(plan.shape) {
-    for (int axis = 0; axis < 3; ++axis) sides[axis] = bias_side(problem, axis) + shape.sides[axis] - 1;
-    size = sides[0] * sides[1] * sides[2] * shape.queries;
+    // A vector meets all keys of its tile, so also some before the first of its own.
+    for (int axis = 0; axis < 3; ++axis) {
+      margins[axis] = shape.place[axis][shape.queries - kLanes<T>];
+      sides[axis] = margins[axis] + bias_side(problem, axis) + shape.sides[axis] - 1;
+    }
+    for (int lane = 0; lane < shape.queries; lane += kLanes<T>) origins[lane / kLanes<T>] = lane_offset(lane);
+    size = sides[0] * sides[1] * sides[2] * kLanes<T>;
     slots = std::max<int64_t>(1, std::min({kKeptBytes / int64_t(sizeof(T)) / size, kept_heads, kMaxSlots}));
     data = tables = kept_heads ? arena.take<T>(size * slots) : nullptr;
   }
 
   bool present() const { return data; }
-  int64_t row_stride() const { return offset(0, 1, 0); }
 
-  // The entries of a row of keys.
-  NATTEN_INLINE T* row(const Tile<T>& tile, int64_t z, int64_t y, int64_t x) const {
-    const auto index = [&](int axis, int64_t key) {
-      return key - tile.origin[axis] + problem.axes[axis].kernel - 1;
+  // Valid until the next call.
+  NATTEN_INLINE TableEntries<T> over(const Chunk& chunk) {
+    if (!data) return {};
+    if (chunk.rows != rows || chunk.depth != depth) {
+      rows = chunk.rows, depth = chunk.depth;
+      for (int64_t y = 0, row = 0; row < rows; ++y)
+        for (int64_t z = 0; z < depth; ++z) row_offsets[row++] = offset(z, y, 0);
+    }
+    const auto index = [&](int axis) {
+      return chunk.box[axis].begin - chunk.tile.origin[axis] + problem.axes[axis].kernel - 1;
     };
-    return entry(index(0, z), index(1, y), index(2, x));
-  }
-
-  // scores += table
-  void add_to_chunk(const Tile<T>& tile, const Chunk& chunk, T* scores) const {
-    for_each_vector(tile, chunk,
-                    [=](T* entries, int64_t i) { store(scores + i, load(scores + i) + load(entries)); });
+    return {entry(index(0), index(1), index(2)), row_offsets, origins};
   }
 
   // table += weights
-  void add_chunk(const Tile<T>& tile, const Chunk& chunk, const T* weights) {
-    for_each_vector(tile, chunk,
-                    [=](T* entries, int64_t i) { store(entries, load(entries) + load(weights + i)); });
+  void add_chunk(const Chunk& chunk, const T* weights) {
+    const TableEntries<T> entries = over(chunk);
+    const Span used = chunk.tile.used;
+    for (uint64_t lane = used.begin, width = chunk.width; lane < uint64_t(used.end); lane += kLanes<T>) {
+      const Span reach = chunk.reach<T>(lane);
+      for (uint64_t row = reach.begin; row < uint64_t(reach.end); ++row) {
+        T* to = entries.of({row, 0, row * width, lane});
+        const T* from = weights + place_of<T>(row * width, lane);
+        for (uint64_t i = 0; i < width * kLanes<T>; i += kLanes<T>)
+          store(to + i, load(to + i) + load(from + i));
+      }
+    }
   }
 
   void read(const View& bias, int64_t head) {
@@ -53,7 +79,7 @@ class RelativeTable {
     clear();
     for_each_entry([&](int64_t z, int64_t y, int64_t x, T* first, const int64_t* lanes) {
       const T value = *element(bias, head, z, y, x);
-      for (int lane = 0; lane < shape.queries; ++lane) first[lanes[lane]] = value;
+      for (int lane = 0; lane < kLanes<T>; ++lane) first[lanes[lane]] = value;
     });
   }
 
@@ -65,7 +91,7 @@ class RelativeTable {
     if (destination)
       for_each_entry([&](int64_t, int64_t, int64_t, const T* first, const int64_t* lanes) {
         double sum = 0;
-        for (int lane = 0; lane < shape.queries; ++lane) sum += first[lanes[lane]];
+        for (int lane = 0; lane < kLanes<T>; ++lane) sum += first[lanes[lane]];
         *destination++ += sum;
       });
     destination = sums, bands = 0;
@@ -81,38 +107,30 @@ class RelativeTable {
   static constexpr int64_t kMaxSlots = 32, kKeptBytes = 256 << 10;
   const Problem& problem;
   const TileShape& shape;
-  int64_t sides[3], size, slots, heads_plus_one[kMaxSlots] = {};
+  int64_t margins[3], sides[3], origins[kMaxQueries / kLanes<T>], size, slots, heads_plus_one[kMaxSlots] = {};
   T *tables, *data;
   double* destination = nullptr;
   int bands = 0;
+  int rows = 0, depth = 0;  // of the chunks that `row_offsets` is for
+  int64_t row_offsets[kChunkKeys];
 
   void clear() { std::memset(data, 0, size * sizeof(T)); }
 
   NATTEN_INLINE int64_t offset(int64_t z, int64_t y, int64_t x) const {
-    return ((z * sides[1] + y) * sides[2] + x) * shape.queries;
+    return ((z * sides[1] + y) * sides[2] + x) * kLanes<T>;
   }
-  NATTEN_INLINE T* entry(int64_t z, int64_t y, int64_t x) const { return data + offset(z, y, x); }
-
-  template <typename Visit>
-  NATTEN_INLINE void for_each_vector(const Tile<T>& tile, const Chunk& chunk, Visit visit) const {
-    const int64_t queries = tile.queries, row_size = chunk.width * queries, stride = row_stride();
-    for (int lane = 0; lane < queries; lane += kLanes<T>) {
-      const Reach reach = tile.reach(chunk, lane);
-      int64_t index = reach.first_row * row_size + lane;
-      for (int64_t z = reach.box[0].begin; z < reach.box[0].end; ++z) {
-        T* entries = row(tile, z, reach.box[1].begin, chunk.box[2].begin) + lane;
-        for (int64_t y = reach.box[1].begin; y < reach.box[1].end; ++y, index += row_size, entries += stride)
-          for (int64_t i = 0; i < row_size; i += queries) visit(entries + i, index + i);
-      }
-    }
+  NATTEN_INLINE T* entry(int64_t z, int64_t y, int64_t x) const {
+    return data + offset(z + margins[0], y + margins[1], x + margins[2]);
+  }
+  NATTEN_INLINE int64_t lane_offset(int lane) const {
+    return offset(shape.place[0][lane], shape.place[1][lane], shape.place[2][lane]);
   }
 
   // For each element of a head's bias, the lanes' copies of it are first[lanes[lane]].
   template <typename Visit>
   void for_each_entry(Visit visit) const {
-    int64_t lanes[kMaxQueries];
-    for (int lane = 0; lane < shape.queries; ++lane)
-      lanes[lane] = offset(shape.place[0][lane], shape.place[1][lane], shape.place[2][lane]) + lane;
+    int64_t lanes[kLanes<T>];
+    for (int lane = 0; lane < kLanes<T>; ++lane) lanes[lane] = lane_offset(lane) + lane;
     for (int64_t z = 0; z < bias_side(problem, 0); ++z)
       for (int64_t y = 0; y < bias_side(problem, 1); ++y)
         for (int64_t x = 0; x < bias_side(problem, 2); ++x) visit(z, y, x, entry(z, y, x), lanes);

@@ -43,7 +43,8 @@ struct Box {
 };
 
 inline Line<int64_t> line_of(const Axis& axis, int64_t group) {
-  return {group_length(axis.size, axis.dilation, group), axis.kernel, axis.stride, axis.causal != 0};
+  const int64_t length = axis.dilation == 1 ? axis.size : group_length(axis.size, axis.dilation, group);
+  return {length, axis.kernel, axis.stride, axis.causal != 0};
 }
 
 // The union of the windows of some queries.

@@ -11,43 +11,56 @@
 
 namespace natten {
 
+// Writes the transpose of a square of vectors. Its elements are each a `Unit`: one T, or two.
+template <typename Unit, typename T, typename Row>
+NATTEN_INLINE void transpose_square(Row row, T factor, T* to, int64_t stride) {
+  Vec<Unit> square[kLanes<Unit>];
+  NATTEN_UNROLL
+  for (int i = 0; i < kLanes<Unit>; ++i) square[i] = (Vec<Unit>)load(row(i));
+  transpose<Unit>(square);
+  NATTEN_UNROLL
+  for (int i = 0; i < kLanes<Unit>; ++i)
+    store(to + i * stride, factor == 1 ? (Vec<T>)square[i] : (Vec<T>)square[i] * factor);
+}
+
 // columns[c][lane] = factor * rows[lane][c]. A folded vector has its own array, each two columns zipped.
 template <typename T>
-NATTEN_NOINLINE void transpose_rows(const Matrix<T>& matrix, const TileShape& shape, T factor, T* columns) {
+NATTEN_NOINLINE void transpose_rows(const Matrix<T>& matrix, const Tile& tile, T factor, T* columns) {
   const Matrix<T> rows = matrix;
-  const int queries = shape.queries;
-  const bool folded = shape.folded;
-  for (int lane = 0; lane < queries; lane += kLanes<T>)
+  const int queries = tile.queries;
+  const Span lanes = tile.used;
+  if constexpr (kCanFold<T>)
+    if (tile.shape.folded) {
+      columns += lanes.begin * round_up(rows.columns, kLanes<T>);
+      for (int lane = lanes.begin; lane < lanes.end; lane += kLanes<T>)
+        for (int64_t column = 0; column < rows.columns;
+             column += kLanes<T>, columns += kLanes<T> * kLanes<T>) {
+          NATTEN_UNROLL
+          for (int half = 0; half < 2; ++half) {
+            const T* from = rows.at(lane + half * kHalfLanes, column);
+            const auto row = [&](int i) { return from + (i + i / kHalfLanes * kHalfLanes) * kPanel<T>; };
+            transpose_square<double>(row, factor, columns + half * kLanes<T>, 2 * kLanes<T>);
+          }
+        }
+      return;
+    }
+  for (int lane = lanes.begin; lane < lanes.end; lane += kLanes<T>)
     for (int64_t column = 0; column < rows.columns; column += kLanes<T>) {
       const T* from = rows.at(lane, column);
-      Vec<T> square[kLanes<T>];
-      NATTEN_UNROLL
-      for (int i = 0; i < kLanes<T>; ++i) square[i] = load(from + i * kPanel<T>);
-      transpose<T>(square);
-      const int64_t stride = folded ? kLanes<T> : queries;
-      T* to = columns + column * stride + (folded ? lane * round_up(rows.columns, kLanes<T>) : lane);
-      NATTEN_UNROLL
-      for (int i = 0; i < kLanes<T>; i += 2) {
-        Vec<T> first = square[i], second = square[i + 1];
-        if constexpr (kCanFold<T>)
-          if (folded) {
-            first = Zip<T, 2 * kHalfLanes, 1, 0>::of(square[i], square[i + 1]);
-            second = Zip<T, 2 * kHalfLanes, 1, 1>::of(square[i], square[i + 1]);
-          }
-        store(to + i * stride, factor == 1 ? first : first * factor);
-        store(to + (i + 1) * stride, factor == 1 ? second : second * factor);
-      }
+      const auto row = [&](int i) { return from + i * kPanel<T>; };
+      transpose_square<T>(row, factor, columns + column * queries + lane, queries);
     }
 }
 
-template <typename T>
+// finish(chunk, run, products, place) stores the products of a KeyRun, or what it makes of them.
+template <typename T, typename Finish>
 struct DotOperands {
   const T* columns;
   const Matrix<T>& keys;
   const Chunk& chunk;
-  int64_t queries;
   T factor;  // applied only to paired numbers; others have it in `columns`
   T* scores;
+  Finish finish;
   PrefetchQueue& prefetch;
 };
 
@@ -67,49 +80,68 @@ struct Unzip {
 constexpr int kSoloKeys = 2;
 enum class Solo { none, left, right };
 
-// `Keys` consecutive keys, from `x` on in each row within reach, against one folded or two plain vectors.
-template <typename T, bool Paired, bool Folded, Solo Edge, int Keys>
-NATTEN_NOINLINE void dot_strip(const DotOperands<T>& operands, const Reach& reach, int x, int lane) {
+// `Keys` consecutive keys, from `x` on in each row, against each folded vector or each two plain ones.
+template <typename T, bool Paired, bool Folded, Solo Edge, int Keys, typename Finish>
+NATTEN_NOINLINE void dot_strip(const DotOperands<T, Finish>& operands, uint64_t x) {
   constexpr int kColumns = Folded ? 2 : 1;
+  // Zeros pad rows to whole vectors. With more sums than these, unrolling makes GCC spill them.
+  constexpr int kSums = 2 * Keys - (Edge == Solo::none ? 0 : kSoloKeys);
+  constexpr int kSteps = Folded && kSums <= kRegisters / 2 ? 4 : 1;
   constexpr auto sees = [](int half, int key) {
     return half == 0 ? Edge != Solo::right || key < Keys - kSoloKeys : Edge != Solo::left || key >= kSoloKeys;
   };
   const Matrix<T> keys = operands.keys;
   const Chunk& chunk = operands.chunk;
-  const int64_t queries = operands.queries, row_size = chunk.width * queries,
-                stride = Folded ? 2 * kLanes<T> : queries;
-  const T* const columns = operands.columns + (Folded ? lane * round_up(keys.columns, kLanes<T>) : lane);
-  T* scores = operands.scores + reach.first_row * row_size + x * queries + lane;
-  for (int row = reach.first_row, end = row + reach.rows; row < end; ++row, scores += row_size) {
-    operands.prefetch.step(keys.columns * Keys / kColumns);
-    Vec<T> sums[Keys][2] = {};
-    const T* query = columns;
-    const T* panel = keys.at(chunk.first_row[row] + x, 0);
-    int64_t left = keys.columns;
-    do {
-      const T *key = panel, *last = panel + std::min<int64_t>(left, kPanel<T>);
+  const uint64_t width = chunk.width, stride = Folded ? 2 * kLanes<T> : chunk.tile.queries;
+  const T* const first_key = keys.at(x, 0);
+  const Finish finish = operands.finish;
+  T* const scores = operands.scores;
+  PrefetchQueue::Pace pace(operands.prefetch);
+  for (uint64_t lane = chunk.tile.used.begin; lane < uint64_t(chunk.tile.used.end);
+       lane += Folded ? kLanes<T> : 2 * kLanes<T>) {
+    const Span reach = Folded ? chunk.reach<T>(lane) : Span{0, chunk.rows};
+    const T* const columns = operands.columns + (Folded ? lane * round_up(keys.columns, kLanes<T>) : lane);
+    for (uint64_t row = reach.begin, first = row * width + x; row < uint64_t(reach.end);
+         ++row, first += width) {
+      Vec<T> sums[Keys][2] = {};
+      const T *query = columns, *panel = first_key + chunk.first_row[row] * kPanel<T>;
+      int64_t left = keys.columns;
       do {
-        const Vec<T> halves[] = {in_register(load(query)), in_register(load(query + kLanes<T>))};
+        pace.step();
+        const T *key = panel, *last = panel + std::min<int64_t>(left, kPanel<T>);
+        do {
+          NATTEN_UNROLL
+          for (int step = 0; step < kSteps; ++step, key += kColumns, query += stride) {
+            const Vec<T> halves[] = {in_register(load(query)), in_register(load(query + kLanes<T>))};
+            NATTEN_UNROLL
+            for (int k = 0; k < Keys; ++k) {
+              const T* from = key + k * kPanel<T>;
+              const Vec<T> element = Folded ? (Vec<T>)splat(load_as<double>(from)) : splat(*from);
+              NATTEN_UNROLL
+              for (int half = 0; half < 2; ++half) {
+                if (!sees(half, k)) continue;
+                const Vec<T> sum = multiply_add<Paired>(halves[half], element, sums[k][half]);
+                sums[k][half] = kSteps > 1 ? in_register(sum) : sum;
+              }
+            }
+          }
+        } while (key < last);
+        panel += keys.panel_stride;
+      } while ((left -= kPanel<T>) > 0);
+      NATTEN_UNROLL
+      for (int vector = 0; vector < (Folded ? 1 : 2); ++vector) {
+        Vec<T> products[Keys];
         NATTEN_UNROLL
         for (int k = 0; k < Keys; ++k) {
-          const T* from = key + k * kPanel<T>;
-          const Vec<T> element = Folded ? (Vec<T>)splat(load_as<double>(from)) : splat(*from);
-          if (sees(0, k)) sums[k][0] = multiply_add<Paired>(halves[0], element, sums[k][0]);
-          if (sees(1, k)) sums[k][1] = multiply_add<Paired>(halves[1], element, sums[k][1]);
+          if constexpr (Folded) {
+            products[k] = Unzip<T, 0>::of(sums[k][0], sums[k][1]) + Unzip<T, 1>::of(sums[k][0], sums[k][1]);
+          } else {
+            products[k] = sums[k][vector];
+          }
+          if constexpr (Paired) products[k] *= operands.factor;
         }
-        query += stride;
-      } while ((key += kColumns) < last);
-      panel += keys.panel_stride;
-    } while ((left -= kPanel<T>) > 0);
-    const auto put = [&](T* to, Vec<T> sum) { store(to, Paired ? sum * operands.factor : sum); };
-    NATTEN_UNROLL
-    for (int k = 0; k < Keys; ++k) {
-      if constexpr (Folded) {
-        put(scores + k * queries,
-            Unzip<T, 0>::of(sums[k][0], sums[k][1]) + Unzip<T, 1>::of(sums[k][0], sums[k][1]));
-      } else {
-        put(scores + k * queries, sums[k][0]);
-        put(scores + k * queries + kLanes<T>, sums[k][1]);
+        const KeyRun run = {row, x, first, lane + vector * kLanes<T>};
+        finish(chunk, run, products, scores + place_of<T>(first, run.lane));
       }
     }
   }
@@ -118,53 +150,44 @@ NATTEN_NOINLINE void dot_strip(const DotOperands<T>& operands, const Reach& reac
 // The most keys of a strip that both vectors see: each takes two registers.
 constexpr int kStripKeys = kRegisters == 32 ? 8 : 6;
 
-template <typename T, bool Paired>
-void dot_folded(const DotOperands<T>& operands, const Tile<T>& tile) {
-  const Range xs = operands.chunk.box[2];
-  const auto solo = [&](Range edge, uint32_t other_half) {
-    return xs.size() > 2 * kSoloKeys + 1 && !(tile.lanes_attending(2, edge) & other_half);
+template <typename T, bool Paired, typename Finish>
+NATTEN_INLINE void dot_folded(const DotOperands<T, Finish>& operands) {
+  const int width = operands.chunk.width;
+  const auto solo = [&](int x, uint32_t other_half) {
+    const uint32_t* lanes = operands.chunk.column_lanes;
+    return width > 2 * kSoloKeys + 1 && !((lanes[x] | lanes[x + kSoloKeys - 1]) & other_half);
   };
-  const bool left = solo({xs.begin, xs.begin + kSoloKeys}, kRightHalf),
-             right = solo({xs.end - kSoloKeys, xs.end}, ~kRightHalf);
+  const bool left = solo(0, kRightHalf), right = solo(width - kSoloKeys, ~kRightHalf);
   // Two solo keys take as many registers as one shared key.
-  const unsigned pairs = xs.size() - left - right,
+  const unsigned pairs = width - left - right,
                  strips = std::max<unsigned>(ceil_div(pairs, kStripKeys), left + right);
-  Reach reaches[kMaxQueries / kLanes<T>];
-  for (int lane = 0; lane < tile.queries; lane += kLanes<T>)
-    reaches[lane / kLanes<T>] = tile.reach(operands.chunk, lane);
   for (unsigned strip = 0, x = 0; strip < strips; ++strip) {
     const Solo edge = left && strip == 0             ? Solo::left
                       : right && strip + 1 == strips ? Solo::right
                                                      : Solo::none;
     const int count = (pairs + strip) / strips;
-    for (int lane = 0; lane < tile.queries; lane += kLanes<T>)
-      with_constant<kStripKeys>(count, [&](auto shared) {
-        const Reach& reach = reaches[lane / kLanes<T>];
-        if (edge == Solo::none)
-          return dot_strip<T, Paired, true, Solo::none, shared>(operands, reach, x, lane);
-        if constexpr (shared > 1) {
-          if (edge == Solo::left)
-            return dot_strip<T, Paired, true, Solo::left, shared + 1>(operands, reach, x, lane);
-          dot_strip<T, Paired, true, Solo::right, shared + 1>(operands, reach, x, lane);
-        }
-      });
+    with_constant<kStripKeys>(count, [&](auto shared) {
+      if (edge == Solo::none) return dot_strip<T, Paired, true, Solo::none, shared>(operands, x);
+      if constexpr (shared > 1) {
+        if (edge == Solo::left) return dot_strip<T, Paired, true, Solo::left, shared + 1>(operands, x);
+        dot_strip<T, Paired, true, Solo::right, shared + 1>(operands, x);
+      }
+    });
     x += count + (edge != Solo::none);
   }
 }
 
 // scores[key][lane] = columns[:, lane] . keys[key], wherever the lane attends to the key.
-template <typename T, bool Paired>
-void dot(const DotOperands<T>& operands, const Tile<T>& tile) {
+template <typename T, bool Paired, typename Finish>
+NATTEN_NOINLINE void dot(const DotOperands<T, Finish>& operands) {
   if constexpr (kCanFold<T>)
-    if (tile.shape.folded) return dot_folded<T, Paired>(operands, tile);
-  const Reach all = {operands.chunk.box, 0, operands.chunk.rows};
+    if (operands.chunk.tile.shape.folded) return dot_folded<T, Paired>(operands);
   const unsigned width = operands.chunk.width, strips = ceil_div(width, kStripKeys);
   const unsigned narrow = width / strips, wider = width % strips;
   for (unsigned strip = 0, x = 0; strip < strips; ++strip) {
     const int count = narrow + (strip < wider);
-    for (int lane = 0; lane < tile.queries; lane += 2 * kLanes<T>)
-      with_constant<kStripKeys>(
-          count, [&](auto keys) { dot_strip<T, Paired, false, Solo::none, keys>(operands, all, x, lane); });
+    with_constant<kStripKeys>(count,
+                              [&](auto keys) { dot_strip<T, Paired, false, Solo::none, keys>(operands, x); });
     x += count;
   }
 }

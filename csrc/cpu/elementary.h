@@ -38,9 +38,11 @@ struct PowerOfTwo<double> {
   }
 };
 
+enum class Exponents { any, at_most_zero };
+
 // Each step waits for the one before, so several vectors take the steps together.
 // Results below the smallest normal number become zero.
-template <typename T, int Count>
+template <typename T, Exponents Arguments, int Count>
 NATTEN_INLINE void exponentiate(Vec<T> (&x)[Count]) {
   constexpr int kBias = Format<T>::kBias, kFractionBits = Format<T>::kFractionBits;
   // Adding this rounds to an integer, and leaves it in the low bits as a biased exponent.
@@ -50,7 +52,8 @@ NATTEN_INLINE void exponentiate(Vec<T> (&x)[Count]) {
   NATTEN_UNROLL
   for (int i = 0; i < Count; ++i) {
     // At these bounds the exponent is that of zero or of infinity.
-    const Vec<T> bounded = larger(splat(T(-kBias * kLn2)), smaller(splat(T((kBias + 1) * kLn2)), x[i]));
+    if constexpr (Arguments == Exponents::any) x[i] = smaller(splat(T((kBias + 1) * kLn2)), x[i]);
+    const Vec<T> bounded = larger(splat(T(-kBias * kLn2)), x[i]);
     const Vec<T> rounded = fma(bounded, splat(T(kLog2E)), splat(kRounder));
     fraction[i] = fma(bounded, splat(T(kLog2E)), kRounder - rounded);
     power[i] = (Vec<T>)((Bits<T>)rounded << kFractionBits);

@@ -29,7 +29,7 @@ Features detect() {
   unsigned saved, high;  // the registers that the operating system saves
   asm volatile("xgetbv" : "=a"(saved), "=d"(high) : "c"(0));
   constexpr unsigned kYmmState = 0x06, kZmmState = 0xe6, kBFloat16 = 1 << 5, kAmxTiles = 1 << 24;
-  features.avx2 = has_all(saved, kYmmState) && has_all(extended.ebx, bit_AVX2);
+  features.avx2 = has_all(saved, kYmmState) && has_all(extended.ebx, bit_AVX2 | bit_BMI | bit_BMI2);
   features.avx512 = features.avx2 && has_all(saved, kZmmState) &&
                     has_all(extended.ebx, bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL);
   features.avx512bf16 = features.avx512 && extended.eax >= 1 && has_all(Leaf(7, 1).eax, kBFloat16);

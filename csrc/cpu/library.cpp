@@ -21,12 +21,13 @@ void run_tasks(const Params& params, Arena& workspace) {
   const Plan plan = Worker::plan_for(params);
   const Crew<Worker> crew(workspace, plan.threads, params, plan);
   if (!workspace.fits()) return;
-  Worker::prepare_results(params);
+  ResultPages pages;
+  Worker::list_results(params, pages);
   const auto job = [&](Worker& worker, int64_t index) {
     const Task task = plan.task(index);
     if (!task.own.empty()) worker.run(task, plan.task(index + 1));
   };
-  crew.run(plan.tasks(), job, params, plan);
+  crew.run(plan.tasks(), pages, job, params, plan);
 }
 
 template <typename T, typename Worker, typename Params>
@@ -35,13 +36,14 @@ void run_tasks_summing_bias(const Params& params, const View& grad_bias, Arena& 
   const Crew<Worker> crew(workspace, plan.threads, params, plan);
   const BiasSums sums(workspace, plan);
   if (!workspace.fits()) return;
-  Worker::prepare_results(params);
+  ResultPages pages;
+  Worker::list_results(params, pages);
   const auto job = [&](Worker& worker, int64_t index) {
     sums.run_job(
         index, [&](const Task& task, const Task& next, double* partial) { worker.run(task, next, partial); });
     worker.finish_bias_sums();
   };
-  crew.run(sums.jobs(), job, params, plan);
+  crew.run(sums.jobs(), pages, job, params, plan);
   sums.write<T>(grad_bias);
 }
 
@@ -59,10 +61,10 @@ struct Kernels {
     run_tasks<Scores<T>>(params, workspace);
   }
   static void gather(const UnfusedParams& params, Arena& workspace) {
-    run_tasks<WeightedSum<T, false>>(params, workspace);
+    run_tasks<WeightedSum<T, Writes::per_query>>(params, workspace);
   }
   static void scatter(const UnfusedParams& params, Arena& workspace) {
-    run_tasks<WeightedSum<T, true>>(params, workspace);
+    run_tasks<WeightedSum<T, Writes::per_key>>(params, workspace);
   }
   static void bias_gradient(const UnfusedParams& params, Arena& workspace) {
     run_tasks_summing_bias<T, BiasGradient<T>>(params, params.bias, workspace);

@@ -21,29 +21,43 @@ struct KeyLayout {
 
 // The tiles of one block, for one batch entry, key head and dilation group.
 struct Task {
-  int64_t batch, kv_head, group[3];
+  int64_t index, batch, kv_head, group[3];
   Line<int64_t> lines[3];
-  Box own;   // the block; empty in some dilation groups that are shorter than the first
-  Box keys;  // all that its queries attend to, which includes the block itself
+  Box own;      // the block; empty in some dilation groups that are shorter than the first
+  Box keys;     // all that its queries attend to, which includes the block itself
+  Box visited;  // the block's queries, or all that attend to its keys
   KeyLayout layout;
 
-  // The row of a key in the matrices that hold this task's keys.
-  NATTEN_INLINE int64_t row(int64_t z, int64_t y, int64_t x) const {
-    return (z - keys[0].begin) * layout.z_pitch + layout.slab(y - keys[1].begin) * layout.y_pitch + x -
-           keys[2].begin;
+  // Calls visit(z, y, first) for each row of a box of keys, by y and then z. The row starts at `first` in the
+  // task's matrices.
+  template <typename Visit>
+  NATTEN_INLINE void for_each_row(const Box& of, Visit visit) const {
+    const Box box = of;
+    const KeyLayout ring = layout;
+    const int64_t corner = (box[0].begin - keys[0].begin) * ring.z_pitch + box[2].begin - keys[2].begin;
+    int64_t slab = ring.slab(box[1].begin - keys[1].begin);
+    for (int64_t y = box[1].begin; y < box[1].end; ++y, slab = slab + 1 == ring.slabs ? 0 : slab + 1)
+      for (int64_t z = box[0].begin, first = corner + slab * ring.y_pitch; z < box[0].end;
+           ++z, first += ring.z_pitch)
+        visit(z, y, first);
   }
 };
 
+// A task that writes per key visits every tile that attends to its block.
+enum class Writes { per_query, per_key };
+
 struct Plan {
   const Problem& problem;
+  const Writes writes;
   TileShape shape;
   int64_t blocks[3] = {1, 1, 1};
   KeyLayout layout;
   int64_t threads;
 
   // `key_bytes` is the scratch memory per key. `fixed_blocks` makes blocks independent of the threads.
-  Plan(const Problem& problem, int64_t max_threads, int64_t key_bytes, bool fixed_blocks = false)
-      : problem(problem), shape(problem) {
+  Plan(const Problem& problem, Writes writes, int64_t max_threads, int64_t key_bytes,
+       bool fixed_blocks = false)
+      : problem(problem), writes(writes), shape(problem) {
     // Below this many multiply-adds each, waking threads costs more than it saves.
     constexpr double kWorkPerThread = 4e5;
     double work = double(problem.batch) * problem.heads * (problem.dim + problem.value_dim + 32), window = 1;
@@ -66,20 +80,23 @@ struct Plan {
   // is empty.
   Task task(int64_t index) const {
     const auto take = [&](int64_t count) {
+      if (count == 1) return int64_t(0);
       const int64_t digit = index % count;
       index /= count;
       return digit;
     };
     Task task;
-    task.layout = layout;
+    task.index = index, task.layout = layout;
     task.kv_head = take(problem.kv_heads);
     for (int axis = 2; axis >= 0; --axis) task.group[axis] = take(problem.axes[axis].dilation);
     for (int axis = 2; axis >= 0; --axis) {
       const Line<int64_t> line = task.lines[axis] = line_of(problem.axes[axis], task.group[axis]);
       const int side = shape.sides[axis];
-      const Range tiles = Range{0, ceil_div(line.length, side)}.part(take(blocks[axis]), blocks[axis]);
+      const int64_t count = (line.length + side - 1) >> __builtin_ctz(side);
+      const Range tiles = Range{0, count}.part(take(blocks[axis]), blocks[axis]);
       task.own[axis] = {tiles.begin * side, std::min(tiles.end * side, line.length)};
       task.keys[axis] = keys_of(line, task.own[axis]);
+      task.visited[axis] = writes == Writes::per_key ? attending(line, task.own[axis]) : task.own[axis];
     }
     task.batch = index;
     if (task.batch >= problem.batch) task.batch = 0, task.own = task.keys = {};
@@ -87,6 +104,14 @@ struct Plan {
   }
 
  private:
+  // The queries that attend to any key of a block.
+  static Range attending(const Line<int64_t>& line, Range block) {
+    Range queries = block;
+    while (queries.begin > 0 && line.end(queries.begin - 1) > block.begin) --queries.begin;
+    while (queries.end < line.length && line.start(queries.end) < block.end) ++queries.end;
+    return queries;
+  }
+
   // The next pitch whose multiples stay apart modulo 32 rows, the span of a level 1 cache's sets.
   static int64_t spread(int64_t rows) {
     while (rows % 32 < 3 || rows % 32 > 29 || rows % 32 == 16) ++rows;
@@ -111,7 +136,7 @@ struct Plan {
   // Smaller blocks fit the cache and balance the threads; larger ones share fewer keys.
   void split(int64_t threads, int64_t key_bytes, bool for_any_threads) {
     // What a task holds should fit a level 2 cache, and all heads of a block the translation buffer.
-    constexpr double kCacheBytes = 384 << 10, kPagedBytes = 2 << 20;
+    constexpr double kCacheBytes = 448 << 10, kPagedBytes = 2 << 20;
     // Cuts the axis along which a block is the most windows long, if that is above `min_windows`.
     const auto cut = [&](std::initializer_list<int> axes, double min_windows) {
       int chosen = -1;

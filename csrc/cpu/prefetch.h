@@ -1,4 +1,4 @@
-// Prefetching, spread over the time that a tile computes.
+// Prefetching, spread over the time that tiles compute.
 #pragma once
 
 #include <algorithm>
@@ -7,55 +7,55 @@
 
 namespace natten {
 
-// Rows to prefetch. A burst of prefetches stalls like a burst of loads, so the products issue a few
-// between their steps. Addresses are integers because some lie off the map.
+// Pieces of rows to prefetch, in order. A burst of prefetches stalls like a burst of loads, so the
+// products issue one piece every few dozen cycles.
 class PrefetchQueue {
  public:
-  explicit PrefetchQueue(int64_t row_bytes) : bytes(std::min<int64_t>(row_bytes, kLongestRow)) {}
+  static constexpr int64_t kLine = 64, kPiece = 2 * kLine;
 
-  // `offsets` is padded to whole vectors. Rows that do not fit are dropped.
-  NATTEN_INLINE void push(uintptr_t corner, const int64_t* offsets, unsigned count) {
-    if (size + count > kCapacity) return;
-    uint64_t* to = rows + size;
-    size += count;
-    for (unsigned i = 0; i < count; i += kLanes<uint64_t>)
-      store(to + i, (Vec<uint64_t>)load(offsets + i) + corner);
+  // A loop holds one of these while it runs, which keeps the head of the queue in a register.
+  class Pace {
+   public:
+    NATTEN_INLINE explicit Pace(PrefetchQueue& queue) : queue(queue), head(queue.head) {}
+    NATTEN_INLINE ~Pace() { queue.head = head; }
+
+    NATTEN_INLINE void step() {
+      if (head == queue.tail) return;
+      const char* piece = reinterpret_cast<const char*>(*head++);
+      __builtin_prefetch(piece, 0, 2);
+      __builtin_prefetch(piece + queue.second_line, 0, 2);
+    }
+
+   private:
+    PrefetchQueue& queue;
+    uint64_t* head;
+  };
+
+  explicit PrefetchQueue(int64_t row_bytes) : second_line(std::min(kLine, row_bytes - 1)) {}
+  PrefetchQueue(const PrefetchQueue&) = delete;
+
+  int64_t waiting() const { return tail - head; }
+
+  // `offsets` is padded to whole vectors. Pieces that do not fit are dropped.
+  NATTEN_INLINE void push(const char* corner, const int64_t* offsets, int64_t count) {
+    uint64_t* const to = tail;
+    if (to + count > pieces + kCapacity) return;
+    for (int64_t i = 0; i < count; i += kLanes<uint64_t>)
+      store(to + i, (Vec<uint64_t>)load(offsets + i) + reinterpret_cast<uintptr_t>(corner));
+    tail = to + count;
   }
 
-  // Spreads the rows over as long as the last tile took.
-  void start() {
-    rate = float(size) / float(elapsed + 1) * (1 << kFractionBits);
-    elapsed = 0;
-  }
-
-  // Called before work that takes about this many cycles. Rounding up, with no carry, gives each
-  // caller a steady count, which keeps the branches predictable.
-  NATTEN_INLINE void step(uint64_t cycles) {
-    elapsed += cycles;
-    issue(std::min<uint64_t>(done + (cycles * rate >> kFractionBits) + 1, size));
-  }
-
-  void finish() {
-    issue(size);
-    size = done = 0;
+  // Issues all but the last `later` pieces at once.
+  NATTEN_INLINE void catch_up(int64_t later) {
+    for (int64_t behind = waiting() - later; behind > 0; --behind) Pace(*this).step();
+    if (head - pieces > kCapacity / 4 || head == tail) tail = std::copy(head, tail, pieces), head = pieces;
   }
 
  private:
-  static constexpr unsigned kCapacity = 512, kLongestRow = 512, kLine = 64, kFractionBits = 20;
-  const unsigned bytes;
-  unsigned size = 0, done = 0;
-  uint64_t elapsed = 0, rate = 0;
-  uint64_t rows[kCapacity + kLanes<uint64_t>];
-
-  NATTEN_INLINE void issue(unsigned end) {
-    for (unsigned i = done; i < end; ++i) {
-      uintptr_t line = rows[i] & ~uintptr_t(kLine - 1);
-      const uintptr_t last = rows[i] + bytes;
-      do __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
-      while ((line += kLine) < last);
-    }
-    done = end;
-  }
+  static constexpr int64_t kCapacity = 1024;
+  const int64_t second_line;
+  uint64_t *head = pieces, *tail = pieces;
+  uint64_t pieces[kCapacity + kLanes<uint64_t>];
 };
 
 }  // namespace natten

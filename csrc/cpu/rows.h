@@ -117,72 +117,80 @@ struct RowCodec {
   int64_t byte_of(int64_t element) const { return element * format.stride * int64_t(sizeof(Stored)); }
 };
 
-template <typename T, typename Codec>
-NATTEN_NOINLINE bool read_rows_as(const RowFormat& format, const Rows& tensor, const Matrix<T>& to,
-                                  int64_t first_row) {
+// `Source` is like Rows. Returns true only if every number was finite, and nearly always then.
+template <typename T, typename Codec, typename Source>
+NATTEN_NOINLINE bool read_rows_as(const RowFormat& format, const Source& tensor, const Matrix<T>& to) {
   const RowCodec<T, Codec> codec{format};
-  const Rows rows = tensor;
-  Bits<T> not_finite = {};
-  const auto put = [&](T* place, Vec<T> value) {
-    not_finite |= (Bits<T>)(value - value);
-    store(place, value);
+  const Source rows = tensor;
+  Vec<T> sums[4] = {};
+  const auto put = [&](T* place, Vec<T> value, Vec<T>& sum) { sum += value, store(place, value); };
+  codec.for_each_burst(
+      [&](auto count, int64_t vector) {
+        T* const column = to.at(0, vector * kLanes<T>);
+        rows.for_each([&](int64_t i, const char* row) {
+          NATTEN_UNROLL
+          for (int v = 0; v < decltype(count)::value; ++v)
+            put(column + i * kPanel<T> + v * kLanes<T>, Codec::read(row + (vector + v) * codec.kStepBytes),
+                sums[v]);
+        });
+      },
+      [&](int64_t vector) {
+        rows.for_each([&](int64_t i, const char* row) {
+          put(to.at(i, vector * kLanes<T>), codec.read_slowly(row, vector), sums[0]);
+        });
+      });
+  const Vec<T> sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  return lane_bits<T>(sum - sum != 0) == 0;
+}
+
+template <typename T, typename Source>
+NATTEN_INLINE bool read_rows(const RowFormat& format, const Source& rows, const Matrix<T>& to) {
+  return with_codec<T>(format.dtype,
+                       [&](auto codec) { return read_rows_as<T, decltype(codec)>(format, rows, to); });
+}
+
+// `factors` has one per row of the matrix, or is the one for all.
+template <bool Clears, typename T, typename Codec, typename Target, typename Factors>
+NATTEN_NOINLINE void write_rows_as(const RowFormat& format, const Target& tensor, const Matrix<T>& from,
+                                   Factors factors) {
+  const RowCodec<T, Codec> codec{format};
+  const Target rows = tensor;
+  const auto factor_of = [&]([[maybe_unused]] int64_t row) {
+    if constexpr (std::is_pointer_v<Factors>) {
+      return splat(factors[row]);
+    } else {
+      return splat(factors);
+    }
+  };
+  const auto take = [](T* place) {
+    const Vec<T> value = load(place);
+    if constexpr (Clears) store(place, Vec<T>{});
+    return value;
   };
   codec.for_each_burst(
       [&](auto count, int64_t vector) {
-        T* const column = to.at(first_row, vector * kLanes<T>);
-        rows.for_each([&](int64_t i, const char* row) {
-          NATTEN_UNROLL
-          for (int v = 0; v < decltype(count)::value; ++v)
-            put(column + i * kPanel<T> + v * kLanes<T>, Codec::read(row + (vector + v) * codec.kStepBytes));
-        });
-      },
-      [&](int64_t vector) {
-        rows.for_each([&](int64_t i, const char* row) {
-          put(to.at(first_row + i, vector * kLanes<T>), codec.read_slowly(row, vector));
-        });
-      });
-  return lane_bits<T>(not_finite != 0) == 0;
-}
-
-// Returns whether every number was finite.
-template <typename T>
-NATTEN_INLINE bool read_rows(const RowFormat& format, const Rows& rows, const Matrix<T>& to,
-                             int64_t first_row = 0) {
-  return with_codec<T>(format.dtype, [&](auto codec) {
-    return read_rows_as<T, decltype(codec)>(format, rows, to, first_row);
-  });
-}
-
-template <typename T, typename Codec>
-NATTEN_NOINLINE void write_rows_as(const RowFormat& format, const Rows& tensor, const Matrix<T>& from,
-                                   int64_t first_row, const T* factors) {
-  const RowCodec<T, Codec> codec{format};
-  const Rows rows = tensor;
-  codec.for_each_burst(
-      [&](auto count, int64_t vector) {
-        const T* const column = from.at(first_row, vector * kLanes<T>);
+        T* const column = from.at(0, vector * kLanes<T>);
         rows.for_each([&](int64_t i, char* row) {
-          const Vec<T> factor = splat(factors[i]);
+          const Vec<T> factor = factor_of(i);
           NATTEN_UNROLL
           for (int v = 0; v < decltype(count)::value; ++v)
             Codec::write(row + (vector + v) * codec.kStepBytes,
-                         load(column + i * kPanel<T> + v * kLanes<T>) * factor);
+                         take(column + i * kPanel<T> + v * kLanes<T>) * factor);
         });
       },
       [&](int64_t vector) {
         rows.for_each([&](int64_t i, char* row) {
-          codec.write_slowly(row, vector, load(from.at(first_row + i, vector * kLanes<T>)) * factors[i]);
+          codec.write_slowly(row, vector, take(from.at(i, vector * kLanes<T>)) * factor_of(i));
         });
       });
 }
 
-// Each row is multiplied by its factor.
-template <typename T>
-NATTEN_INLINE void write_rows(const RowFormat& format, const Rows& rows, const Matrix<T>& from,
-                              int64_t first_row, const T* factors) {
-  with_codec<T>(format.dtype, [&](auto codec) {
-    write_rows_as<T, decltype(codec)>(format, rows, from, first_row, factors);
-  });
+// Each row is multiplied by its factor. If it `Clears`, the matrix's rows become zero.
+template <bool Clears = false, typename T, typename Target, typename Factors>
+NATTEN_INLINE void write_rows(const RowFormat& format, const Target& rows, const Matrix<T>& from,
+                              Factors factors) {
+  with_codec<T>(format.dtype,
+                [&](auto codec) { write_rows_as<Clears, T, decltype(codec)>(format, rows, from, factors); });
 }
 
 }  // namespace natten

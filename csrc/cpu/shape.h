@@ -26,7 +26,9 @@ constexpr uint32_t kRightHalf = kHalfLanes == 8 ? 0xff00ff00 : 0xcccccccc;
 struct TileShape {
   int queries = 1, sides[3] = {1, 1, 1};
   bool folded = false;  // whether each vector of queries is a small tile of its own (see dots.h)
-  int32_t place[3][kMaxQueries] = {};  // where in the tile each lane's query is
+  int product_lanes;    // how many lanes the dot products take together
+  int32_t place[3][kMaxQueries] = {};              // where in the tile each lane's query is
+  uint32_t lanes_before[3][kMaxQueries + 1] = {};  // one bit per lane whose place is below the index
 
   explicit TileShape(const Problem& problem) {
     const bool in_double = problem.dtype == DType::float64;
@@ -40,9 +42,16 @@ struct TileShape {
     }
     const std::array<int, 3> best = cheapest(min_queries);
     folded = kCanFold<float> && !in_double && 1 << (best[0] + best[1] + best[2]) == kLanes<float>;
+    product_lanes = (in_double ? kLanes<double> : kLanes<float>)*(folded ? 1 : 2);
     order_lanes(best);
-    // Two vectors stacked along y meet only their own rows of keys, and share the fixed costs of a tile.
-    if (folded && tiles[1][__builtin_ctz(sides[1])] > 1) double_lanes(1, sides[1]);
+    // Vectors stacked along y meet only their own rows of keys, and share the fixed costs of a tile.
+    while (folded && queries < kMaxQueries && tiles[1][__builtin_ctz(sides[1])] > 1)
+      double_lanes(1, sides[1]);
+    for (int axis = 0; axis < 3; ++axis) {
+      uint32_t* before = lanes_before[axis];
+      for (int lane = 0; lane < queries; ++lane) before[place[axis][lane] + 1] |= 1u << lane;
+      for (int i = 0; i < sides[axis]; ++i) before[i + 1] |= before[i];
+    }
   }
 
  private:

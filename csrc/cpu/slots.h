@@ -24,18 +24,17 @@ NATTEN_INLINE void copy_run(T* to, const T* from, int64_t count) {
   move(count - Piece);
 }
 
-// to[column][row] = from[row][column], for whole squares of vectors.
-template <typename T>
-NATTEN_NOINLINE void transpose_array(const T* from, int64_t from_stride, T* to, int64_t to_stride, int rows,
-                                     int columns) {
-  for (int row = 0; row < rows; row += kLanes<T>)
-    for (int column = 0; column < columns; column += kLanes<T>) {
-      Vec<T> square[kLanes<T>];
-      NATTEN_UNROLL
-      for (int i = 0; i < kLanes<T>; ++i) square[i] = load(from + (row + i) * from_stride + column);
-      transpose<T>(square);
-      NATTEN_UNROLL
-      for (int i = 0; i < kLanes<T>; ++i) store(to + (column + i) * to_stride + row, square[i]);
+// Between an array [lane][key] and one in the layout of a chunk's weights.
+template <bool ToChunk, typename T>
+NATTEN_NOINLINE void transpose_weights(const Chunk& chunk, const T* from, T* to) {
+  constexpr auto place = [](bool in_chunk, int key, int lane, int i) {
+    return in_chunk ? place_of<T>(key + i, lane) : (lane + i) * kChunkKeys + key;
+  };
+  for (int lane = chunk.tile.used.begin, keys = chunk.keys(); lane < chunk.tile.used.end; lane += kLanes<T>)
+    for (int key = 0; key < keys; key += kLanes<T>) {
+      const T* first = from + place(!ToChunk, key, lane, 0);
+      const auto row = [&](int i) { return first + place(!ToChunk, 0, 0, i); };
+      transpose_square<T>(row, T(1), to + place(ToChunk, key, lane, 0), place(ToChunk, 0, 0, 1));
     }
 }
 
@@ -52,7 +51,7 @@ class WindowSlots {
         copies(arena.take<T>(plan.shape.queries * pitch)),
         by_lane(arena.take<T>(plan.shape.queries * kChunkKeys)) {}
 
-  void start_reading(const Tile<T>& tile) {
+  void start_reading(const Tile& tile) {
     tensor.rows(tile).for_each([&](int lane, char* row) {
       locate(lane, row);
       if (!in_place) read_rows(tensor.format, alone(row), copy_of(lane));
@@ -60,15 +59,15 @@ class WindowSlots {
   }
 
   // Zero outside the windows.
-  NATTEN_NOINLINE void to_chunk(const Tile<T>& tile, const Chunk& chunk, T* weights) const {
-    for (int lane = 0, keys = chunk.keys(); lane < tile.queries; ++lane)
+  NATTEN_NOINLINE void to_chunk(const Tile& tile, const Chunk& chunk, T* weights) const {
+    for (int lane = tile.used.begin, keys = chunk.keys(); lane < tile.used.end; ++lane)
       for (int key = 0; key < keys; key += kLanes<T>)
         store(by_lane + lane * kChunkKeys + key, in_register(Vec<T>{}));
     for_each_run(tile, chunk, [](T* slot, T* key, int64_t count) { copy_run(key, slot, count); });
-    transpose_array(by_lane, kChunkKeys, weights, tile.queries, tile.queries, chunk.keys());
+    transpose_weights<true>(chunk, by_lane, weights);
   }
 
-  void start_writing(const Tile<T>& tile, T masked_value) {
+  void start_writing(const Tile& tile, T masked_value) {
     tensor.rows(tile).for_each([&](int lane, char* row) {
       locate(lane, row);
       if (tile.window(lane).volume() != tensor.format.length)
@@ -76,16 +75,15 @@ class WindowSlots {
     });
   }
 
-  NATTEN_NOINLINE void from_chunk(const Tile<T>& tile, const Chunk& chunk, const T* weights) {
-    transpose_array(weights, tile.queries, by_lane, kChunkKeys, chunk.keys(), tile.queries);
+  NATTEN_NOINLINE void from_chunk(const Tile& tile, const Chunk& chunk, const T* weights) {
+    transpose_weights<false>(chunk, weights, by_lane);
     for_each_run(tile, chunk, [](T* slot, T* key, int64_t count) { copy_run(slot, key, count); });
   }
 
-  void finish_writing(const Tile<T>& tile) {
-    const T factor = 1;
+  void finish_writing(const Tile& tile) {
     if (!in_place)
       tensor.rows(tile).for_each(
-          [&](int lane, char* row) { write_rows(tensor.format, alone(row), copy_of(lane), 0, &factor); });
+          [&](int lane, char* row) { write_rows(tensor.format, alone(row), copy_of(lane), T(1)); });
   }
 
  private:
@@ -110,9 +108,9 @@ class WindowSlots {
 
   // Calls visit(slots, entries of by_lane, count) for each run of keys that a query attends to.
   template <typename Visit>
-  NATTEN_INLINE void for_each_run(const Tile<T>& tile, const Chunk& chunk, Visit visit) const {
+  NATTEN_INLINE void for_each_run(const Tile& tile, const Chunk& chunk, Visit visit) const {
     const int64_t height = problem.axes[1].kernel, width = problem.axes[2].kernel, chunk_width = chunk.width;
-    for (int lane = 0; lane < tile.queries; ++lane) {
+    for (int lane = tile.used.begin; lane < tile.used.end; ++lane) {
       const Box window = tile.window(lane), seen = window & chunk.box;
       if (seen.empty()) continue;
       for (int64_t z = seen[0].begin; z < seen[0].end; ++z) {
@@ -121,7 +119,7 @@ class WindowSlots {
         T* key = by_lane + lane * kChunkKeys + chunk.row(z, seen[1].begin) * chunk_width + seen[2].begin -
                  chunk.box[2].begin;
         for (int64_t y = 0; y < seen[1].size(); ++y)
-          visit(slot + y * width, key + y * chunk_width, seen[2].size());
+          visit(slot + y * width, key + y * chunk_width * chunk.depth, seen[2].size());
       }
     }
   }

@@ -1,4 +1,5 @@
-// The steps of the softmax that the forward and the backward share.
+// The softmax and its derivative. The cheap steps are done on dot products while those are still in
+// registers, where the next products hide them. Only the exponential takes a pass of its own.
 #pragma once
 
 #include "bias.h"
@@ -6,74 +7,80 @@
 
 namespace natten {
 
-// An `adjust` for mask_logits.
-struct Unchanged {
-  template <typename V>
-  NATTEN_INLINE V operator()(V logit) const {
-    return logit;
+// Adds the bias and puts -inf outside the windows. With `Shifts`, it subtracts a number per lane, and
+// otherwise it raises that number to the largest logit.
+template <typename T, bool Shifts>
+struct ToLogits {
+  TableEntries<T> bias;
+  T* per_lane;
+
+  template <int Keys>
+  NATTEN_INLINE void operator()(const Chunk& chunk, const KeyRun& run, Vec<T> (&products)[Keys],
+                                T* logits) const {
+    if (bias.present()) {
+      const T* entries = bias.of(run);
+      NATTEN_UNROLL
+      for (int k = 0; k < Keys; ++k) products[k] += load(entries + k * kLanes<T>);
+    }
+    Vec<T> number = load(per_lane + run.lane);
+    NATTEN_UNROLL
+    for (int k = 0; k < Keys; ++k) {
+      const Vec<T> logit = Shifts ? products[k] - number : products[k];
+      const Vec<T> kept = choose<T>(chunk.attending<T>(run, k), logit, splat(-kInfinity<T>));
+      store(logits + k * kLanes<T>, kept);
+      if constexpr (!Shifts) number = larger(kept, number);
+    }
+    if constexpr (!Shifts) store(per_lane + run.lane, number);
   }
 };
 
-template <bool Biased, typename T, typename Adjust>
-NATTEN_INLINE Vec<T> mask_rows(const Tile<T>& tile, const Reach& reach, int lane,
-                               const RelativeTable<T>& bias, T* logits, Adjust adjust) {
-  const int64_t queries = tile.queries, row_size = reach.box[2].size() * queries;
-  const Box box = reach.box;
-  const Vec<T> masked = splat(-kInfinity<T>);
-  // With the sign bits flipped, one signed comparison tests both ends of a window.
-  constexpr auto kSign = std::make_unsigned_t<Int<T>>(1) << (8 * sizeof(T) - 1);
-  const Mask<T> start = load(tile.sides[2]->start + lane), end = load(tile.sides[2]->end + lane);
-  const Bits<T> first_position = (Bits<T>)(Int<T>(box[2].begin - tile.keys[2].begin) - start) ^ kSign;
-  Vec<T> largest = masked;
-  T* place = logits;
-  for (int64_t z = box[0].begin; z < box[0].end; ++z) {
-    const Mask<T> lengths = (end - start) & (start < end) & tile.sides[0]->attending(lane, {z, z + 1});
-    const T* added = Biased ? bias.row(tile, z, box[1].begin, box[2].begin) + lane : nullptr;
-    for (int64_t y = box[1].begin; y < box[1].end; ++y, place += row_size) {
-      const Mask<T> limit =
-          (Mask<T>)((Bits<T>)(lengths & tile.sides[1]->attending(lane, {y, y + 1})) ^ kSign);
-      const T* row = Biased ? added + (y - box[1].begin) * bias.row_stride() : nullptr;
-      Bits<T> position = first_position;
-      Vec<T> row_largest = masked;
-      for (int64_t i = 0; i < row_size; i += queries, position += 1) {
-        const Vec<T> logit = adjust(Biased ? load(place + i) + load(row + i) : load(place + i));
-        const Vec<T> kept = (Mask<T>)position < limit ? logit : masked;
-        row_largest = larger(kept, row_largest);
-        store(place + i, kept);
-      }
-      largest = larger(row_largest, largest);
-    }
-  }
-  return largest;
-}
+// Turns the gradients of the weights into those of the logits, zero outside the windows.
+template <typename T>
+struct ToLogitGradients {
+  TableEntries<T> grad_bias;  // if present, they are added to it
+  const T* weights;
+  const T* baseline;  // per lane, what the derivative takes from each weight's gradient
 
-// The same when nothing is masked and there is no bias.
-template <typename T, typename Adjust>
-NATTEN_INLINE Vec<T> adjust_all(T* logits, int64_t keys, int64_t queries, Adjust adjust) {
-  Vec<T> largest = splat(-kInfinity<T>);
-  for (T* end = logits + keys * queries; logits < end; logits += kTogether * queries) {
+  template <int Keys>
+  NATTEN_INLINE void operator()(const Chunk& chunk, const KeyRun& run, Vec<T> (&products)[Keys],
+                                T* grads) const {
+    const T* weight = weights + place_of<T>(run.key, run.lane);
+    const Vec<T> taken = load(baseline + run.lane);
+    NATTEN_UNROLL
+    for (int k = 0; k < Keys; ++k) {
+      const Vec<T> grad = (products[k] - taken) * load(weight + k * kLanes<T>);
+      store(grads + k * kLanes<T>, products[k] = (Vec<T>)((Mask<T>)grad & chunk.attending<T>(run, k)));
+    }
+    if (!grad_bias.present()) return;
+    T* entries = grad_bias.of(run);
+    NATTEN_UNROLL
+    for (int k = 0; k < Keys; ++k)
+      store(entries + k * kLanes<T>, load(entries + k * kLanes<T>) + products[k]);
+  }
+};
+
+// For one vector of lanes, replaces each logit with exp(shifted(logit)), and returns their sum.
+template <Exponents Arguments, typename T, typename Shifted>
+NATTEN_INLINE Vec<T> weigh_logits(const Chunk& chunk, int lane, T* logits, Shifted shifted,
+                                  PrefetchQueue& prefetch) {
+  const Span rows = chunk.reach<T>(lane);
+  T* const end = logits + place_of<T>(rows.end * chunk.width, lane);
+  NATTEN_UNROLL
+  for (int i = 0; i < kTogether - 1; ++i) store(end + i * kLanes<T>, splat(-kInfinity<T>));
+  PrefetchQueue::Pace pace(prefetch);
+  Vec<T> sum = {};
+  for (T* place = logits + place_of<T>(rows.begin * chunk.width, lane); place < end;
+       place += kTogether * kLanes<T>) {
+    pace.step();
     Vec<T> some[kTogether];
     NATTEN_UNROLL
-    for (int i = 0; i < kTogether; ++i) some[i] = adjust(load(logits + i * queries));
+    for (int i = 0; i < kTogether; ++i) some[i] = shifted(load(place + i * kLanes<T>));
+    exponentiate<T, Arguments>(some);
     NATTEN_UNROLL
-    for (int i = 0; i < kTogether; ++i)
-      if (!std::is_same_v<Adjust, Unchanged>) store(logits + i * queries, some[i]);
-    largest = larger(larger(larger(some[0], some[1]), larger(some[2], some[3])), largest);
+    for (int i = 0; i < kTogether; ++i) store(place + i * kLanes<T>, some[i]);
+    sum += (some[0] + some[1]) + (some[2] + some[3]);
   }
-  return largest;
-}
-
-// For one vector of lanes: adds the bias to a chunk's products, applies `adjust`, puts -inf outside
-// the windows and in the keys that pad the chunk to a multiple of kTogether, and returns the largest.
-template <typename T, typename Adjust>
-NATTEN_INLINE Vec<T> mask_logits(const Tile<T>& tile, const Reach& reach, int lane,
-                                 const RelativeTable<T>& bias, T* logits, Adjust adjust) {
-  const unsigned keys = reach.rows * reach.box[2].size();
-  for (unsigned key = keys; key % kTogether; ++key) store(logits + key * tile.queries, splat(-kInfinity<T>));
-  if (!bias.present() && tile.attends_to_all(reach.box))
-    return adjust_all(logits, keys, tile.queries, adjust);
-  return bias.present() ? mask_rows<true>(tile, reach, lane, bias, logits, adjust)
-                        : mask_rows<false>(tile, reach, lane, bias, logits, adjust);
+  return sum;
 }
 
 }  // namespace natten

@@ -9,28 +9,31 @@ namespace natten {
 // Up to four vectors of a few consecutive rows of a matrix, held in registers.
 template <typename T, int Rows, int Vectors>
 struct Accumulator {
-  Vec<T> sums[Rows][Vectors];
+  Vec<T> sums[Rows][Vectors] = {};
 
   static NATTEN_INLINE int64_t offset(int vector, int64_t panel_stride) {
     return vector * kLanes<T> / kPanel<T> * panel_stride + vector * kLanes<T> % kPanel<T>;
   }
 
-  NATTEN_INLINE Accumulator(const T* rows, int64_t panel_stride) {
+  NATTEN_INLINE void resume(const T* rows, int64_t panel_stride) {
     NATTEN_UNROLL
     for (int i = 0; i < Rows * Vectors; ++i)
       sums[i / Vectors][i % Vectors] =
           load(rows + i / Vectors * kPanel<T> + offset(i % Vectors, panel_stride));
   }
 
-  NATTEN_INLINE void add(const T* weights, int64_t weight_stride, const T* source, int64_t panel_stride) {
+  // The weights of the rows are those of consecutive keys, or else of consecutive lanes.
+  template <bool OfKeys>
+  NATTEN_INLINE void add(const T* weights, const T* source, int64_t panel_stride) {
     Vec<T> factors[Rows];
     NATTEN_UNROLL
-    for (int r = 0; r < Rows; ++r) factors[r] = splat(weights[r * weight_stride]);
+    for (int r = 0; r < Rows; ++r)
+      factors[r] = splat(weights[OfKeys ? place_of<T>(r, 0) : place_of<T>(0, r)]);
     NATTEN_UNROLL
     for (int v = 0; v < Vectors; ++v) {
       const Vec<T> part = in_register(load(source + offset(v, panel_stride)));
       NATTEN_UNROLL
-      for (int r = 0; r < Rows; ++r) sums[r][v] = fma(factors[r], part, sums[r][v]);
+      for (int r = 0; r < Rows; ++r) sums[r][v] = multiply_add(factors[r], part, sums[r][v]);
     }
   }
 
@@ -50,65 +53,108 @@ NATTEN_INLINE void for_each_slice(int64_t columns, Action action) {
                      [&](auto vectors) { action(column, vectors); });
 }
 
+// One slice of a sum: its weights, and where its columns start in both matrices.
+template <typename T>
+struct SumOperands {
+  const Chunk& chunk;
+  const T* weights;
+  T *per_query, *per_key;
+  int64_t query_panel, key_panel;
+  PrefetchQueue& prefetch;
+};
+
 // Here the columns lie across the lanes, so a few queries can skip the keys that none of them sees.
 template <typename T, int Vectors>
-NATTEN_NOINLINE void gather_slice(const Tile<T>& tile, const Chunk& chunk, const T* weights, const T* per_key,
-                                  int64_t key_panel, T* per_query, int64_t query_panel,
-                                  PrefetchQueue& prefetch) {
+NATTEN_NOINLINE void gather_slice(const SumOperands<T>& operands) {
   constexpr int kRows = kRegisters == 16 && Vectors == 4 ? 2 : kSummedQueries;
-  const int64_t queries = tile.queries;
-  for (int lane = 0; lane < queries; lane += kRows) {
-    const Box seen = tile.template window<kRows>(lane) & chunk.box;
-    if (seen.empty()) continue;
-    prefetch.step(seen.volume() * kRows * Vectors / 2);
-    const int64_t x = seen[2].begin - chunk.box[2].begin;
-    const int last_row = chunk.row(seen[0].end - 1, seen[1].end - 1);
-    Accumulator<T, kRows, Vectors> sums(per_query + lane * kPanel<T>, query_panel);
-    for (int row = chunk.row(seen[0].begin, seen[1].begin); row <= last_row; ++row) {
-      const T* weight = weights + (row * chunk.width + x) * queries + lane;
-      const T* source = per_key + (chunk.first_row[row] + x) * kPanel<T>;
-      const T* last = source + seen[2].size() * kPanel<T>;
-      do {
-        sums.add(weight, 1, source, key_panel);
-        weight += queries;
-      } while ((source += kPanel<T>) != last);
+  const Chunk& chunk = operands.chunk;
+  const int64_t row_size = chunk.width * kLanes<T>, key_panel = operands.key_panel;
+  PrefetchQueue::Pace pace(operands.prefetch);
+  for (int lane = chunk.tile.used.begin; lane < chunk.tile.used.end; lane += kRows) {
+    const Span ys = chunk.seen<kRows>(1, lane), xs = chunk.seen<kRows>(2, lane);
+    const int64_t first = ys.begin * chunk.depth, end = xs.size() > 0 ? ys.end * chunk.depth : first;
+    if (first == end && !chunk.first) continue;
+    T* const target = operands.per_query + lane * kPanel<T>;
+    Accumulator<T, kRows, Vectors> sums;
+    if (!chunk.first) sums.resume(target, operands.query_panel);
+    const T* weights = operands.weights + place_of<T>(first * chunk.width + xs.begin, lane);
+    const T* const first_key = operands.per_key + xs.begin * kPanel<T>;
+    const uint32_t these = low_bits(kRows) << lane;
+    for (int64_t row = first; row != end; ++row, weights += row_size) {
+      if (!(chunk.row_lanes[row] & these)) continue;
+      pace.step();
+      const T *weight = weights, *source = first_key + chunk.first_row[row] * kPanel<T>;
+      const T* const last = source + xs.size() * kPanel<T>;
+      const auto add_key = [&] {
+        sums.template add<false>(weight, source, key_panel);
+        weight += kLanes<T>, source += kPanel<T>;
+      };
+      if (xs.size() % 2) add_key();
+      while (source != last) add_key(), add_key();
     }
-    sums.save(per_query + lane * kPanel<T>, query_panel);
+    sums.save(target, operands.query_panel);
   }
 }
 
 // The rows of part of a chunk, with the lanes that attend to each.
 struct AttendedRows {
   Box box;
-  int first, end;
-  uint32_t lanes[kChunkKeys];
+  Span rows = {};
+  const uint32_t* lanes;
 
-  template <typename T>
-  AttendedRows(const Tile<T>& tile, const Chunk& chunk, const Box& keys) : box(keys), first(0), end(0) {
+  AttendedRows(const Chunk& chunk, const Box& keys) : box(keys), lanes(chunk.row_lanes) {
     if (keys.empty()) return;
-    first = end = chunk.row(keys[0].begin, keys[1].begin);
-    for (int64_t z = keys[0].begin; z < keys[0].end; ++z) {
-      while (end < chunk.row(z, keys[1].begin)) lanes[end++] = 0;
-      const uint32_t plane = tile.lanes_attending(0, {z, z + 1});
-      for (int64_t y = keys[1].begin; y < keys[1].end; ++y)
-        lanes[end++] = plane & tile.lanes_attending(1, {y, y + 1});
-    }
+    rows = {chunk.row(keys[0].begin, keys[1].begin), chunk.row(keys[0].end, keys[1].end - 1)};
+    if (keys[0].size() == chunk.depth) return;
+    std::fill(with_gaps + rows.begin, with_gaps + rows.end, 0);
+    for (int64_t y = keys[1].begin; y < keys[1].end; ++y)
+      std::copy_n(lanes + chunk.row(keys[0].begin, y), keys[0].size(),
+                  with_gaps + chunk.row(keys[0].begin, y));
+    lanes = with_gaps;
   }
+  AttendedRows(const AttendedRows&) = delete;
+
+ private:
+  uint32_t with_gaps[kChunkKeys];
 };
 
+template <typename T>
+struct LanePlaces {
+  int64_t of[kMaxQueries] = {};
+  constexpr LanePlaces() {
+    for (int lane = 0; lane < kMaxQueries; ++lane) of[lane] = place_of<T>(0, lane);
+  }
+};
+template <typename T>
+inline constexpr LanePlaces<T> kLanePlaces;
+
 template <typename T, int Keys, int Vectors>
-NATTEN_NOINLINE void scatter_strip(int64_t queries, const Chunk& chunk, const AttendedRows& rows, int x,
-                                   uint32_t strip_lanes, const T* weights, const T* per_query,
-                                   int64_t query_panel, T* per_key, int64_t key_panel) {
-  for (int row = rows.first; row < rows.end; ++row) {
-    uint32_t lanes = rows.lanes[row] & strip_lanes;
+NATTEN_NOINLINE void scatter_strip(const SumOperands<T>& operands, const AttendedRows& part, int64_t x) {
+  // A short step would cost less than finding its lane, so it takes two.
+  constexpr bool kInPairs = Keys * Vectors <= 8;
+  const Chunk& chunk = operands.chunk;
+  const int64_t row_size = chunk.width * kLanes<T>;
+  const int64_t query_panel = operands.query_panel, key_panel = operands.key_panel;
+  uint32_t strip_lanes = 0;
+  NATTEN_UNROLL
+  for (int key = 0; key < Keys; ++key) strip_lanes |= chunk.column_lanes[x + key];
+  T* const first_key = operands.per_key + x * kPanel<T>;
+  const T *const per_query = operands.per_query,
+                 *weights = operands.weights + place_of<T>(part.rows.begin * chunk.width + x, 0);
+  PrefetchQueue::Pace pace(operands.prefetch);
+  for (int64_t row = part.rows.begin; row < part.rows.end; ++row, weights += row_size) {
+    uint64_t lanes = part.lanes[row] & strip_lanes;
     if (!lanes) continue;
-    T* target = per_key + (chunk.first_row[row] + x) * kPanel<T>;
-    const T* weight = weights + (row * chunk.width + x) * queries;
-    Accumulator<T, Keys, Vectors> sums(target, key_panel);
+    if constexpr (kInPairs) lanes = (lanes | lanes >> 1) & 0x55555555;
+    pace.step();
+    T* target = first_key + chunk.first_row[row] * kPanel<T>;
+    Accumulator<T, Keys, Vectors> sums;
+    sums.resume(target, key_panel);
     do {
-      const uint64_t lane = __builtin_ctz(lanes);
-      sums.add(weight + lane, queries, per_query + lane * kPanel<T>, query_panel);
+      const uint64_t lane = __builtin_ctzll(lanes);
+      const T *weight = weights + kLanePlaces<T>.of[lane], *source = per_query + lane * kPanel<T>;
+      sums.template add<true>(weight, source, query_panel);
+      if constexpr (kInPairs) sums.template add<true>(weight + 1, source + kPanel<T>, query_panel);
     } while (lanes &= lanes - 1);
     sums.save(target, key_panel);
   }
@@ -117,16 +163,17 @@ NATTEN_NOINLINE void scatter_strip(int64_t queries, const Chunk& chunk, const At
 // Adds up only the pairs that are attended. The fast products also add zero times other rows, which
 // is the same unless those are infinite or NaN.
 template <typename T>
-NATTEN_NOINLINE void add_attended_pairs(const Tile<T>& tile, const Chunk& chunk, const Box& keys,
-                                        const T* weights, const Matrix<T>& per_query,
-                                        const Matrix<T>& per_key, bool into_keys) {
-  for (int lane = 0; lane < tile.queries; ++lane) {
+NATTEN_NOINLINE void add_attended_pairs(const Chunk& chunk, const Box& keys, const T* weights,
+                                        const Matrix<T>& per_query, const Matrix<T>& per_key,
+                                        bool into_keys) {
+  const Tile& tile = chunk.tile;
+  for (int lane = tile.used.begin; lane < tile.used.end; ++lane) {
     const Box seen = tile.window(lane) & keys;
-    for (int64_t z = seen[0].begin; z < seen[0].end; ++z)
-      for (int64_t y = seen[1].begin; y < seen[1].end; ++y)
+    for (int64_t y = seen[1].begin; y < seen[1].end; ++y)
+      for (int64_t z = seen[0].begin; z < seen[0].end; ++z)
         for (int64_t key = seen[2].begin; key < seen[2].end; ++key) {
           const int64_t row = chunk.row(z, y), x = key - chunk.box[2].begin;
-          const Vec<T> weight = splat(weights[(row * chunk.width + x) * tile.queries + lane]);
+          const Vec<T> weight = splat(weights[place_of<T>(row * chunk.width + x, lane)]);
           for (int64_t column = 0; column < per_key.columns; column += kLanes<T>) {
             T *to = per_query.at(lane, column), *from = per_key.at(chunk.first_row[row] + x, column);
             if (into_keys) std::swap(to, from);
@@ -136,39 +183,51 @@ NATTEN_NOINLINE void add_attended_pairs(const Tile<T>& tile, const Chunk& chunk,
   }
 }
 
-// per_query[lane] += sum over the chunk of weights[key][lane] * per_key[key]
+template <typename T>
+NATTEN_INLINE SumOperands<T> slice_of(int64_t column, const Chunk& chunk, const T* weights,
+                                      const Matrix<T>& per_query, const Matrix<T>& per_key,
+                                      PrefetchQueue& prefetch) {
+  return {chunk,
+          weights,
+          per_query.at(0, column),
+          per_key.at(0, column),
+          per_query.panel_stride,
+          per_key.panel_stride,
+          prefetch};
+}
+
+// per_query[lane] += sum over the chunk of weights[key][lane] * per_key[key], or = in the first chunk.
 // Weights outside the windows must be zero. `finite` tells whether all of per_key is.
 template <typename T>
-void gather(const Tile<T>& tile, const Chunk& chunk, const T* weights, const Matrix<T>& per_key, bool finite,
+void gather(const Chunk& chunk, const T* weights, const Matrix<T>& per_key, bool finite,
             const Matrix<T>& per_query, PrefetchQueue& prefetch) {
-  if (!finite) return add_attended_pairs(tile, chunk, chunk.box, weights, per_query, per_key, false);
+  if (!finite) {
+    if (chunk.first) per_query.clear(0, chunk.tile.queries);
+    return add_attended_pairs(chunk, chunk.box, weights, per_query, per_key, false);
+  }
   for_each_slice<T>(per_key.columns, [&](int64_t column, auto vectors) {
-    gather_slice<T, vectors>(tile, chunk, weights, per_key.at(0, column), per_key.panel_stride,
-                             per_query.at(0, column), per_query.panel_stride, prefetch);
+    gather_slice<T, vectors>(slice_of(column, chunk, weights, per_query, per_key, prefetch));
   });
 }
 
 // per_key[key] += sum over the tile of weights[key][lane] * per_query[lane], for part of a chunk.
 // Weights outside the windows must be zero. `finite` tells whether all of per_query is.
 template <typename T>
-void scatter(const Tile<T>& tile, const Chunk& chunk, const AttendedRows& rows, const T* weights,
-             const Matrix<T>& per_query, bool finite, const Matrix<T>& per_key, PrefetchQueue& prefetch) {
-  if (rows.box.empty()) return;
-  if (!finite) return add_attended_pairs(tile, chunk, rows.box, weights, per_query, per_key, true);
+void scatter(const Chunk& chunk, const AttendedRows& part, const T* weights, const Matrix<T>& per_query,
+             bool finite, const Matrix<T>& per_key, PrefetchQueue& prefetch) {
+  if (part.box.empty()) return;
+  if (!finite) return add_attended_pairs(chunk, part.box, weights, per_query, per_key, true);
   constexpr int kMaxKeys = kRegisters == 32 ? 5 : 3;
-  const unsigned width = rows.box[2].size(), strips = ceil_div(width, kMaxKeys), narrow = width / strips,
-                 wider = width % strips;
+  const unsigned width = part.box[2].size(), strips = ceil_div(width, kMaxKeys);
+  // Fewer lanes see the keys at the ends, so narrow strips go there.
+  const unsigned narrow = width / strips, wider = width % strips, first_wider = (strips - wider) / 2;
   for_each_slice<T>(per_key.columns, [&](int64_t column, auto vectors) {
-    int64_t x = rows.box[2].begin;
+    const SumOperands<T> operands = slice_of(column, chunk, weights, per_query, per_key, prefetch);
+    int64_t x = part.box[2].begin - chunk.box[2].begin;
     for (unsigned strip = 0; strip < strips; ++strip) {
-      const int count = narrow + (strip < wider);
-      prefetch.step((rows.end - rows.first) * count * tile.queries * vectors / 3);
-      with_constant<kMaxKeys>(count, [&](auto keys) {
-        scatter_strip<T, keys, decltype(vectors)::value>(tile.queries, chunk, rows, x - chunk.box[2].begin,
-                                                         tile.lanes_attending(2, {x, x + count}), weights,
-                                                         per_query.at(0, column), per_query.panel_stride,
-                                                         per_key.at(0, column), per_key.panel_stride);
-      });
+      const int count = narrow + (strip - first_wider < wider);
+      with_constant<kMaxKeys>(
+          count, [&](auto keys) { scatter_strip<T, keys, decltype(vectors)::value>(operands, part, x); });
       x += count;
     }
   });

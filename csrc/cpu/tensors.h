@@ -2,7 +2,6 @@
 #pragma once
 
 #include "dots.h"
-#include "pages.h"
 #include "sums.h"
 #include "workers.h"
 
@@ -19,124 +18,132 @@ constexpr int64_t row_bytes(int64_t columns) {
 }
 
 template <typename T>
-NATTEN_INLINE void clear_absent(const Tile<T>& tile, const Matrix<T>& per_lane) {
-  for (uint32_t absent = ~tile.lanes() & low_bits(tile.queries); absent; absent &= absent - 1)
+NATTEN_INLINE void clear_absent(const Tile& tile, const Matrix<T>& per_lane) {
+  const uint32_t used = low_bits(tile.used.end) ^ low_bits(tile.used.begin);
+  for (uint32_t absent = used ^ tile.present; absent; absent &= absent - 1)
     per_lane.clear(__builtin_ctz(absent), 1);
 }
+
+// A box of a task's keys in a tensor. Like Rows, with the rows of the task's matrices as indices.
+struct KeyRows {
+  const Task& task;
+  const Box& box;
+  char* first_column;
+  int64_t step[3];
+
+  template <typename Visit>
+  NATTEN_INLINE void for_each(Visit visit) const {
+    const int64_t width = box[2].size();
+    task.for_each_row(box, [&](int64_t z, int64_t y, int64_t first) {
+      char* row = first_column + z * step[0] + y * step[1];
+      for (int64_t index = first; index < first + width; ++index, row += step[2]) visit(index, row);
+    });
+  }
+};
 
 // One row per token of a tensor [batch, *space, heads, last].
 class Tokens {
  public:
   const RowFormat format;
+  const TileShape& shape;
 
   Tokens(const View& view, DType dtype, int64_t length, const Plan& plan)
-      : format{dtype, length, view.last}, view(view), queries(plan.shape.queries) {
+      : format{dtype, length, view.last},
+        shape(plan.shape),
+        view(view),
+        prefetched_bytes(view.last == 1 ? std::min<int64_t>(length * element_bytes(dtype), 512) : 1) {
     for (int axis = 0; axis < 3; ++axis)
       step[axis] = view.space[axis] * plan.problem.axes[axis].dilation * element_bytes(dtype);
-    for (int lane = 0; lane < queries; ++lane)
-      lane_offsets[lane] =
-          offset(plan.shape.place[0][lane], plan.shape.place[1][lane], plan.shape.place[2][lane]);
-    for (int x = 0; x < kMaxQueries; ++x) run_offsets[x] = x * step[2];
+    for (int lane = 0; lane < shape.queries; ++lane)
+      lane_offsets[lane] = offset(shape.place[0][lane], shape.place[1][lane], shape.place[2][lane]);
+    for (int x = 0; x < kRun; ++x) run_offsets[x] = x * step[2];
   }
 
   bool present() const { return view.data; }
 
+  // Of the first token in a task's dilation group.
+  char* address(const Task& task, int64_t head) const {
+    int64_t elements = task.batch * view.batch + head * view.head;
+    for (int axis = 0; axis < 3; ++axis) elements += task.group[axis] * view.space[axis];
+    return static_cast<char*>(view.data) + elements * element_bytes(format.dtype);
+  }
+
   void select(const Task& task, int64_t head) {
-    if (present()) base = static_cast<char*>(view.data) + group_offset(task, head);
+    if (present()) base = address(task, head);
   }
 
-  // For prefetching, so the token need not exist.
-  uintptr_t address(const Task& task, int64_t head, const int64_t (&position)[3]) const {
-    return reinterpret_cast<uintptr_t>(view.data) + group_offset(task, head) +
-           offset(position[0], position[1], position[2]);
-  }
-  void queue_tile(uintptr_t corner, PrefetchQueue& queue) const { queue.push(corner, lane_offsets, queries); }
-  void queue_run(uintptr_t first, int count, PrefetchQueue& queue) const {
-    queue.push(first, run_offsets, count);
+  // For a box in the shape of a tile. `group` is an address().
+  NATTEN_INLINE void queue_tile(const char* group, const Box& box, PrefetchQueue& queue) const {
+    const char* corner = group + offset(box[0].begin, box[1].begin, box[2].begin);
+    for (int64_t piece = 0; piece < prefetched_bytes; piece += queue.kPiece)
+      queue.push(corner + piece, lane_offsets, shape.queries);
   }
 
+  NATTEN_NOINLINE void queue_box(const char* group, const Box& box, PrefetchQueue& queue) const {
+    for (int64_t z = box[0].begin; z < box[0].end; ++z)
+      for (int64_t y = box[1].begin; y < box[1].end; ++y)
+        for (int64_t x = box[2].begin; x < box[2].end; x += kRun)
+          for (int64_t piece = 0; piece < prefetched_bytes; piece += queue.kPiece)
+            queue.push(group + offset(z, y, x) + piece, run_offsets, std::min(kRun, box[2].end - x));
+  }
+
+  NATTEN_INLINE Rows rows(const Tile& tile) const {
+    return {base + offset(tile.origin[0], tile.origin[1], tile.origin[2]), lane_offsets, tile.present};
+  }
+
+  NATTEN_INLINE KeyRows rows(const Task& task, const Box& box) const {
+    return {task, box, base + offset(0, 0, box[2].begin), {step[0], step[1], step[2]}};
+  }
+
+  // These two return true only if every number was finite.
   template <typename T>
-  NATTEN_INLINE Rows rows(const Tile<T>& tile) const {
-    return {base + offset(tile.origin[0], tile.origin[1], tile.origin[2]), lane_offsets, tile.lanes()};
-  }
-
-  // Calls visit(rows, first) on runs of tokens that are consecutive in the task's matrices.
-  template <typename Visit>
-  NATTEN_INLINE void for_each_run(const Task& task, const Box& box, Visit visit) const {
-    for (int64_t y = box[1].begin; y < box[1].end; ++y)
-      for (int64_t z = box[0].begin; z < box[0].end; ++z)
-        for (int64_t x = box[2].begin; x < box[2].end; x += kMaxQueries)
-          visit(Rows{base + offset(z, y, x), run_offsets,
-                     low_bits(std::min<int64_t>(kMaxQueries, box[2].end - x))},
-                task.row(z, y, x));
-  }
-
-  // Copies some of a task's keys. Returns whether every number was finite.
-  template <typename T>
-  bool read_keys(const Task& task, const Box& box, const Matrix<T>& to) {
-    bool finite = true;
-    for_each_run(task, box,
-                 [&](const Rows& rows, int64_t first) { finite &= read_rows(format, rows, to, first); });
-    return finite;
-  }
-
-  template <typename T>
-  void write_keys(const Task& task, const Box& box, const Matrix<T>& from, T factor) {
-    T factors[kMaxQueries];
-    fill_lanes(factors, factor);
-    for_each_run(task, box,
-                 [&](const Rows& rows, int64_t first) { write_rows(format, rows, from, first, factors); });
+  NATTEN_INLINE bool read_keys(const Task& task, const Box& box, const Matrix<T>& to) const {
+    return read_rows(format, rows(task, box), to);
   }
 
   // Rows past the edge of the map become zero.
   template <typename T>
-  bool read_tile(const Tile<T>& tile, const Matrix<T>& to) {
+  NATTEN_INLINE bool read_tile(const Tile& tile, const Matrix<T>& to) const {
     clear_absent(tile, to);
     return read_rows(format, rows(tile), to);
   }
 
+  // Writes sums and leaves zeros in their place, while those rows are still in the cache.
   template <typename T>
-  void write_tile(const Tile<T>& tile, const Matrix<T>& from, T factor) {
-    T factors[kMaxQueries];
-    fill_lanes(factors, factor);
-    write_rows(format, rows(tile), from, 0, factors);
+  NATTEN_INLINE void drain_keys(const Task& task, const Box& box, const Matrix<T>& from, T factor) const {
+    write_rows<true>(format, rows(task, box), from, factor);
+  }
+
+  template <typename T, typename Factors>
+  NATTEN_INLINE void write_tile(const Tile& tile, const Matrix<T>& from, Factors factors) const {
+    write_rows(format, rows(tile), from, factors);
   }
 
   // For a tensor with one T per token. Lanes past the edge of the map, or of an absent tensor, get zero.
   template <typename T>
-  void read_scalars(const Tile<T>& tile, T* to) {
-    fill_lanes(to, T(0));
+  void read_scalars(const Tile& tile, T* to) const {
+    for (int lane = tile.used.begin; lane < tile.used.end; lane += kLanes<T>)
+      store(to + lane, in_register(Vec<T>{}));
     if (present()) rows(tile).for_each([&](int lane, const char* place) { to[lane] = load_as<T>(place); });
   }
 
   template <typename T>
-  void write_scalars(const Tile<T>& tile, const T* from) {
+  void write_scalars(const Tile& tile, const T* from) const {
     rows(tile).for_each([&](int lane, char* place) { std::memcpy(place, from + lane, sizeof(T)); });
   }
 
  private:
+  static constexpr int64_t kRun = 16;
   const View& view;
-  const int queries;
+  const int64_t prefetched_bytes;  // of each row
   char* base = nullptr;
-  int64_t step[3], lane_offsets[kMaxQueries], run_offsets[kMaxQueries];
+  int64_t step[3], lane_offsets[kMaxQueries], run_offsets[kRun];
 
-  int64_t group_offset(const Task& task, int64_t head) const {
-    int64_t elements = task.batch * view.batch + head * view.head;
-    for (int axis = 0; axis < 3; ++axis) elements += task.group[axis] * view.space[axis];
-    return elements * element_bytes(format.dtype);
-  }
   int64_t offset(int64_t z, int64_t y, int64_t x) const { return z * step[0] + y * step[1] + x * step[2]; }
 };
 
 template <typename T>
 constexpr DType kAccumulationDType = sizeof(T) == 8 ? DType::float64 : DType::float32;
-
-template <typename T>
-void clear_keys(const Task& task, const Box& box, const Matrix<T>& matrix) {
-  for (int64_t z = box[0].begin; z < box[0].end; ++z)
-    for (int64_t y = box[1].begin; y < box[1].end; ++y)
-      matrix.clear(task.row(z, y, box[2].begin), box[2].size());
-}
 
 // The scaled dot products of a tile's rows of one tensor with a task's rows of another.
 // Where the CPU multiplies pairs of bfloat16 numbers, it keeps both sides in that form.
@@ -166,35 +173,41 @@ class DotProducts {
     return paired ? allocate_matrix<T>(arena, queries, dim) : rows;
   }
 
+  // For a caller that does not keep `plain` rows: a matrix that is free from read_tile until the next one.
+  // Sharing memory keeps it in the cache.
+  Matrix<T> spare_rows(Arena& arena, int64_t dim) const {
+    return dim <= rows.columns ? Matrix<T>{rows.data, rows.panel_stride, dim}
+                               : allocate_matrix<T>(arena, queries, dim);
+  }
+
   // These two also fill `plain` if it is given, and then return whether every number was finite.
   bool read_keys(Tokens& tensor, const Task& task, const Box& box, const Matrix<T>* plain = nullptr) {
     if constexpr (kCanPair)
       if (paired) {
-        tensor.for_each_run(task, box, [&](const Rows& from, int64_t first) {
-          read_rows_as<T, BFloat16Pairs>(tensor.format, from, keys, first);
-        });
+        read_rows_as<T, BFloat16Pairs>(tensor.format, tensor.rows(task, box), keys);
         return plain && tensor.read_keys(task, box, *plain);
       }
     return tensor.read_keys(task, box, keys);
   }
 
-  bool read_tile(Tokens& tensor, const Tile<T>& tile, const Matrix<T>* plain = nullptr) {
+  bool read_tile(Tokens& tensor, const Tile& tile, const Matrix<T>* plain = nullptr) {
     if constexpr (kCanPair)
       if (paired) {
         clear_absent(tile, rows);
-        read_rows_as<T, BFloat16Pairs>(tensor.format, tensor.rows(tile), rows, 0);
-        transpose_rows(rows, tile.shape, T(1), columns);
+        read_rows_as<T, BFloat16Pairs>(tensor.format, tensor.rows(tile), rows);
+        transpose_rows(rows, tile, T(1), columns);
         return plain && tensor.read_tile(tile, *plain);
       }
     const bool finite = tensor.read_tile(tile, rows);
-    transpose_rows(rows, tile.shape, scale, columns);
+    transpose_rows(rows, tile, scale, columns);
     return finite;
   }
 
-  void compute(const Tile<T>& tile, const Chunk& chunk, T* scores, PrefetchQueue& prefetch) const {
+  template <typename Finish>
+  NATTEN_INLINE void compute(const Chunk& chunk, T* scores, Finish finish, PrefetchQueue& prefetch) const {
     if constexpr (kCanPair)
-      if (paired) return dot<T, true>({columns, keys, chunk, queries, scale, scores, prefetch}, tile);
-    dot<T, false>({columns, keys, chunk, queries, scale, scores, prefetch}, tile);
+      if (paired) return dot<T, true, Finish>({columns, keys, chunk, scale, scores, finish, prefetch});
+    dot<T, false, Finish>({columns, keys, chunk, scale, scores, finish, prefetch});
   }
 };
 

@@ -1,36 +1,85 @@
 // A tile of neighbouring queries, one per vector lane, and the chunks of keys that it meets.
+//
+// All of this is scalar code, which the processor runs while the products keep its vector units busy.
 #pragma once
 
 #include "plan.h"
 
 namespace natten {
 
-// The most keys in a chunk: their scores and one panel of their values stay in the level 1 cache.
-constexpr int kChunkKeys = 128;
+// The most keys in a chunk: those of a tile with 7x7 windows, and about what the level 1 cache holds of
+// their scores and one panel of their values.
+constexpr int kChunkKeys = 144;
 
 // How many vectors are exponentiated together, so how far arrays over a chunk are padded.
 constexpr int kTogether = 4, kChunkRoom = kChunkKeys + kTogether;
 
-// A box of keys, numbered row by row. Scores and weights are arrays [key][lane] over one chunk.
-struct Chunk {
-  Box box;
-  int height, width, rows;
-  int64_t first_row[kChunkKeys];  // where each row of the box starts in the task's matrices
+// Scores and weights are arrays [vector of lanes][key][lane] over one chunk.
+template <typename T>
+constexpr int64_t place_of(uint64_t key, uint64_t lane) {
+  return (lane / kLanes<T> * kChunkRoom + key) * kLanes<T> + lane % kLanes<T>;
+}
 
-  Chunk(const Task& task, const Box& keys)
-      : box(keys), height(keys[1].size()), width(keys[2].size()), rows(keys[0].size() * height) {
-    const KeyLayout layout = task.layout;
-    const int64_t first_slab = layout.slab(keys[1].begin - task.keys[1].begin);
-    int64_t* next = first_row;
-    for (int64_t z = keys[0].begin; z < keys[0].end; ++z) {
-      const int64_t corner = task.row(z, task.keys[1].begin, keys[2].begin);
-      for (int64_t slab = first_slab; slab < first_slab + height; ++slab)
-        *next++ = corner + (slab < layout.slabs ? slab : slab - layout.slabs) * layout.y_pitch;
+// Positions counted from the first key of a tile or of a chunk.
+struct Span {
+  int32_t begin, end;
+
+  NATTEN_INLINE int size() const { return end - begin; }
+  NATTEN_INLINE bool operator==(Span other) const { return begin == other.begin && end == other.end; }
+};
+
+// A query is absent if it is past the edge of the map, or of no concern to the task.
+class Tile {
+ public:
+  const TileShape& shape;
+  const int queries;
+  int64_t origin[3];
+  Box keys;  // the union of the windows
+  // Per axis and place in the tile. Both ends never decrease, and an absent query's window is empty.
+  Span windows[3][kMaxQueries] = {};
+  // Per axis, how often the windows have changed. Away from the edges of the map, they stay the same.
+  uint64_t versions[3] = {};
+  uint32_t present;  // one bit per lane
+  Span used;         // the lanes of the products, from the first that has a query to the last
+
+  explicit Tile(const TileShape& shape) : shape(shape), queries(shape.queries) {}
+
+  // `positions` are those of the queries that are present.
+  NATTEN_INLINE void move(int axis, const Line<int64_t>& of, Range positions) {
+    const Line<int64_t> line = of;
+    const int side = shape.sides[axis];
+    const int64_t first = origin[axis] = positions.begin & -side;
+    const Range all = keys[axis] = keys_of(line, positions);
+    bool same = true;
+    for (int place = 0; place < side; ++place) {
+      const int64_t query = first + place;
+      const Range seen = query < positions.begin  ? Range{all.begin, all.begin}
+                         : query >= positions.end ? Range{all.end, all.end}
+                                                  : keys_of(line, {query, query + 1});
+      const Span window = {int32_t(seen.begin - all.begin), int32_t(seen.end - all.begin)};
+      same &= std::exchange(windows[axis][place], window) == window;
     }
+    if (same) return;
+    ++versions[axis];
+    const uint32_t* before = shape.lanes_before[axis];
+    along[axis] = before[positions.end - first] ^ before[positions.begin - first];
+    present = along[0] & along[1] & along[2];
+    const int step = shape.product_lanes;
+    if (present) used = {__builtin_ctz(present) & -step, (31 - __builtin_clz(present) + step) & -step};
   }
 
-  int keys() const { return rows * width; }
-  int row(int64_t z, int64_t y) const { return (z - box[0].begin) * height + y - box[1].begin; }
+  NATTEN_INLINE Box window(int lane) const {
+    Box box;
+    NATTEN_UNROLL
+    for (int axis = 0; axis < 3; ++axis) {
+      const Span span = windows[axis][shape.place[axis][lane]];
+      box[axis] = {keys[axis].begin + span.begin, keys[axis].begin + span.end};
+    }
+    return box;
+  }
+
+ private:
+  uint32_t along[3] = {};
 };
 
 // The most queries that a sum takes together, and the lanes that hold both those and a whole vector.
@@ -38,185 +87,121 @@ constexpr int kSummedQueries = 4;
 template <typename T>
 constexpr int kBundle = std::max(kLanes<T>, kSummedQueries);
 
-// The consecutive rows of a chunk that one bundle of lanes attends to. Elsewhere in arrays over the
-// chunk, those lanes are neither written nor read.
-struct Reach {
+// Consecutive keys in one row of a chunk, for one vector of lanes.
+struct KeyRun {
+  uint64_t row, x, key, lane;  // `key` is the number of the first within the chunk
+};
+
+// A box of a tile's keys, numbered by y, then z, then x. It keeps what still holds from one tile to the next.
+class Chunk {
+  static constexpr int kPadded = kChunkRoom + kLanes<uint32_t>;
+
+ public:
+  const Tile& tile;
   Box box;
-  int first_row, rows;
-};
+  int depth, width, rows;
+  bool first, last;               // of those that for_each visits
+  int64_t first_row[kChunkKeys];  // where each row of the box starts in the task's matrices
+  // One bit per lane that attends to a row, a column or a key.
+  uint32_t row_lanes[kChunkKeys], key_lanes[kPadded];
+  const uint32_t* const column_lanes = lanes[2];
 
-template <typename Visit>
-NATTEN_INLINE void for_each_chunk(const Task& task, const Box& keys, Visit visit) {
-  int64_t parts[3] = {1, 1, 1};
-  if (keys.volume() > kChunkKeys) {
-    int64_t room = kChunkKeys;
-    for (int axis = 2; axis >= 0; --axis) {
-      parts[axis] = ceil_div(keys[axis].size(), room);
-      room /= ceil_div(keys[axis].size(), parts[axis]);
-    }
+  explicit Chunk(const Tile& tile) : tile(tile) {}
+  Chunk(const Chunk&) = delete;
+
+  int keys() const { return rows * width; }
+  int row(int64_t z, int64_t y) const { return (y - box[1].begin) * depth + z - box[0].begin; }
+
+  template <typename T>
+  NATTEN_INLINE Mask<T> attending(const KeyRun& run, int index) const {
+    return lane_mask<T>(key_lanes + run.key + index, run.lane);
   }
-  for (int64_t z = 0; z < parts[0]; ++z)
+
+  // The smallest span around the windows of `Count` lanes, from a multiple of `Count`.
+  template <int Count>
+  NATTEN_INLINE Span seen(int axis, int lane) const {
+    const int32_t* place = tile.shape.place[axis] + lane;
+    return {windows[axis][place[0]].begin, windows[axis][place[Count - 1]].end};
+  }
+
+  // The consecutive rows that a lane's bundle attends to. Elsewhere in arrays over the chunk, those
+  // lanes are neither written nor read.
+  template <typename T>
+  NATTEN_INLINE Span reach(int lane) const {
+    const Span ys = seen<kBundle<T>>(1, lane & -kBundle<T>);
+    return {ys.begin * depth, ys.end * depth};
+  }
+
+  // Moves to each chunk of some of the tile's keys, and calls visit().
+  template <typename Visit>
+  NATTEN_INLINE void for_each(const Task& task, const Box& keys, Visit visit) {
+    int64_t parts[3] = {1, 1, 1};
+    if (keys.volume() > kChunkKeys) {
+      int64_t room = kChunkKeys;
+      for (int axis : {2, 0, 1}) {
+        parts[axis] = ceil_div(keys[axis].size(), room);
+        room /= ceil_div(keys[axis].size(), parts[axis]);
+      }
+    }
     for (int64_t y = 0; y < parts[1]; ++y)
-      for (int64_t x = 0; x < parts[2]; ++x)
-        visit(
-            Chunk(task, {{keys[0].part(z, parts[0]), keys[1].part(y, parts[1]), keys[2].part(x, parts[2])}}));
-}
-
-template <typename T>
-NATTEN_INLINE void fill_lanes(T* lanes, T value) {
-  NATTEN_UNROLL
-  for (int lane = 0; lane < kMaxQueries; lane += kLanes<T>) store(lanes + lane, splat(value));
-}
-
-// The windows of a tile's lanes along one axis.
-template <typename T>
-struct TileSide {
-  // Counted from the first key. Past the edge of the map a window is empty.
-  alignas(64) Int<T> start[kMaxQueries], end[kMaxQueries];
-  Range keys, common;                         // the union and the intersection of the windows
-  Range of_bundle[kMaxQueries / kBundle<T>];  // the union within each bundle of lanes
-  uint32_t present;                           // one bit per lane: whether it is on the map
-  int64_t position = -1, line_length = 0;
-
-  NATTEN_NOINLINE void describe(const TileShape& shape, int axis, const Line<int64_t>& line, int64_t first) {
-    const int count = std::min<int64_t>(shape.sides[axis], line.length - first);
-    position = first, line_length = line.length, present = 0;
-    keys = keys_of(line, {first, first + count});
-    common = {line.start(first + count - 1), line.end(first)};
-    for (int lane = 0; lane < shape.queries; ++lane) {
-      const int i = shape.place[axis][lane];
-      start[lane] = i < count ? line.start(first + i) - keys.begin : keys.size();
-      end[lane] = i < count ? line.end(first + i) - keys.begin : 0;
-      present |= uint32_t(i < count) << lane;
-      Range& bundle = of_bundle[lane / kBundle<T>];
-      if (lane % kBundle<T> == 0) bundle = {keys.begin + start[lane], keys.begin};
-      bundle.end = std::max(bundle.end, keys.begin + end[lane]);
-    }
-  }
-
-  // Which lanes of one vector attend to any of some keys.
-  NATTEN_INLINE Mask<T> attending(int first_lane, Range some) const {
-    return (load(start + first_lane) < Int<T>(some.end - keys.begin)) &
-           (load(end + first_lane) > Int<T>(some.begin - keys.begin));
-  }
-};
-
-template <typename T>
-struct Tile {
-  const TileShape& shape;
-  const int queries;
-  int64_t origin[3];
-  Box keys;  // the union of the windows
-  const TileSide<T>* sides[3];
-
-  explicit Tile(const TileShape& shape) : shape(shape), queries(shape.queries) {}
-
-  NATTEN_INLINE void move(int axis, const Line<int64_t>& line, int64_t position) {
-    TileSide<T>& side = recent[axis][(position >> __builtin_ctz(shape.sides[axis])) % kRecent];
-    if (side.position != position || side.line_length != line.length)
-      side.describe(shape, axis, line, position);
-    sides[axis] = &side, origin[axis] = position, keys[axis] = side.keys;
-  }
-
-  // One bit per lane: whether its query is on the map.
-  NATTEN_INLINE uint32_t lanes() const { return sides[0]->present & sides[1]->present & sides[2]->present; }
-
-  // Whether every query attends to every key of `box`.
-  NATTEN_INLINE bool attends_to_all(const Box& box) const {
-    for (int axis = 2; axis >= 0; --axis)
-      if ((box[axis] & sides[axis]->common).size() != box[axis].size()) return false;
-    return true;
-  }
-
-  // One bit per lane: whether it attends to any of some keys along an axis.
-  NATTEN_INLINE uint32_t lanes_attending(int axis, Range some) const {
-    uint32_t bits = 0;
-    for (int lane = 0; lane < queries; lane += kLanes<T>)
-      bits |= lane_bits<T>(sides[axis]->attending(lane, some)) << lane;
-    return bits;
-  }
-
-  // The smallest box around the windows of `Count` lanes.
-  template <int Count = 1>
-  NATTEN_INLINE Box window(int first_lane) const {
-    Box box;
-    NATTEN_UNROLL
-    for (int axis = 0; axis < 3; ++axis) {
-      Int<T> last = sides[axis]->end[first_lane];
-      NATTEN_UNROLL
-      for (int lane = 1; lane < Count; ++lane) last = std::max(last, sides[axis]->end[first_lane + lane]);
-      box[axis] = {keys[axis].begin + sides[axis]->start[first_lane], keys[axis].begin + last};
-    }
-    return box;
-  }
-
-  NATTEN_INLINE Reach reach(const Chunk& chunk, int lane) const {
-    Box box = chunk.box;
-    box[1] = box[1] & sides[1]->of_bundle[lane / kBundle<T>];
-    if (box[1].size() <= 0) return {{}, 0, 0};
-    if (box[0].size() > 1) return {chunk.box, 0, chunk.rows};
-    return {box, int(box[1].begin - chunk.box[1].begin), int(box[1].size())};
+      for (int64_t z = 0; z < parts[0]; ++z)
+        for (int64_t x = 0; x < parts[2]; ++x) {
+          box = {{keys[0].part(z, parts[0]), keys[1].part(y, parts[1]), keys[2].part(x, parts[2])}};
+          first = (z | y | x) == 0, last = z + y + x + 3 == parts[0] + parts[1] + parts[2];
+          describe(task);
+          visit();
+        }
   }
 
  private:
-  static constexpr uint64_t kRecent = 16;
-  TileSide<T> recent[3][kRecent];
-};
+  Span spans[3] = {};  // of the tile's keys
+  uint64_t versions[3] = {};
+  Span windows[3][kMaxQueries];
+  uint32_t lanes[3][kPadded];
 
-// One row of tiles along y.
-struct Band {
-  Box queries;
-  Box new_keys;       // the task's keys that no earlier band attends to
-  Box finished_keys;  // those of its own block that no later band attends to, and an earlier one did not
-                      // finish
-};
-
-// `queries` is a box whose corner is a tile's.
-template <typename Visit>
-NATTEN_INLINE void for_each_band(const Task& task, const Box& queries, const TileShape& shape, Visit visit) {
-  const Line<int64_t>& line = task.lines[1];
-  Band band = {queries, task.keys, task.own};
-  band.new_keys[1].end = band.new_keys[1].begin;
-  band.finished_keys[1].end = band.finished_keys[1].begin;
-  const auto extend = [](Range& range, int64_t end, const Range& limits) {
-    range = {range.end, std::clamp(end, range.end, limits.end)};
-  };
-  for (int64_t y = queries[1].begin; y < queries[1].end; y += shape.sides[1]) {
-    const int64_t end = std::min(y + shape.sides[1], line.length);
-    band.queries[1] = {y, end};
-    extend(band.new_keys[1], line.end(end - 1), task.keys[1]);
-    extend(band.finished_keys[1], end < queries[1].end && end < line.length ? line.start(end) : line.length,
-           task.own[1]);
-    visit(band);
-  }
-}
-
-// Moves `tile` along a band.
-template <typename T, typename Visit>
-NATTEN_INLINE void for_each_tile(const Task& task, const Band& band, Tile<T>& tile, Visit visit) {
-  const Box& queries = band.queries;
-  tile.move(1, task.lines[1], queries[1].begin);
-  for (int64_t z = queries[0].begin; z < queries[0].end; z += tile.shape.sides[0]) {
-    tile.move(0, task.lines[0], z);
-    for (int64_t x = queries[2].begin; x < queries[2].end; x += tile.shape.sides[2]) {
-      tile.move(2, task.lines[2], x);
-      visit();
+  NATTEN_NOINLINE void describe(const Task& task) {
+    bool changed = false;
+    NATTEN_UNROLL
+    for (int axis = 0; axis < 3; ++axis) {
+      const int64_t corner = tile.keys[axis].begin;
+      const Span span = {int32_t(box[axis].begin - corner), int32_t(box[axis].end - corner)};
+      if (span == spans[axis] && versions[axis] == tile.versions[axis]) continue;
+      spans[axis] = span, versions[axis] = tile.versions[axis], changed = true;
+      clip_windows(axis);
     }
+    if (changed) combine_lanes();
+    int64_t* next = first_row;
+    task.for_each_row(box, [&](int64_t, int64_t, int64_t start) { *next++ = start; });
   }
-}
 
-// The tiles that attend to any key of a task's own block.
-inline Box tiles_attending(const Task& task, const TileShape& shape) {
-  Box queries = task.own;
-  for (int axis = 0; axis < 3; ++axis) {
-    const Line<int64_t>& line = task.lines[axis];
-    Range& range = queries[axis];
-    while (range.begin > 0 && line.end(range.begin - 1) > task.own[axis].begin)
-      range.begin -= shape.sides[axis];
-    while (range.end < line.length && line.start(range.end) < task.own[axis].end)
-      range.end += shape.sides[axis];
+  NATTEN_NOINLINE void clip_windows(int axis) {
+    const Span span = spans[axis];
+    const int size = span.size();
+    uint32_t* const bits = lanes[axis];
+    for (int key = 0; key <= size; key += kLanes<uint32_t>) store(bits + key, in_register(Vec<uint32_t>{}));
+    // A lane's bit flips at both ends of its window.
+    const uint32_t* before = tile.shape.lanes_before[axis];
+    for (int place = 0, side = tile.shape.sides[axis]; place < side; ++place) {
+      const Span whole = tile.windows[axis][place];
+      const Span part = {std::clamp(whole.begin - span.begin, 0, size),
+                         std::clamp(whole.end - span.begin, 0, size)};
+      const uint32_t here = before[place] ^ before[place + 1];
+      windows[axis][place] = part, bits[part.begin] ^= here, bits[part.end] ^= here;
+    }
+    uint32_t attending = 0;
+    for (int key = 0; key < size; ++key) bits[key] = attending ^= bits[key];
   }
-  return queries;
-}
+
+  NATTEN_NOINLINE void combine_lanes() {
+    const int zs = depth = spans[0].size(), ys = spans[1].size(), xs = width = spans[2].size();
+    rows = zs * ys;
+    uint32_t *of_row = row_lanes, *of_key = key_lanes;
+    for (int y = 0; y < ys; ++y)
+      for (int z = 0; z < zs; ++z, of_key += xs) {
+        const uint32_t bits = *of_row++ = lanes[0][z] & lanes[1][y];
+        for (int x = 0; x < xs; x += kLanes<uint32_t>) store(of_key + x, load(lanes[2] + x) & bits);
+      }
+  }
+};
 
 }  // namespace natten

@@ -1,54 +1,66 @@
 // The unfused kernels: the fused ones' products, with the weights in the caller's tensor.
 #pragma once
 
-#include "bias.h"
 #include "lookahead.h"
 #include "slots.h"
+#include "softmax.h"
 
 namespace natten {
 
 // What the four kernels share.
-template <typename T>
+template <typename T, Writes Results = Writes::per_query>
 class Unfused {
  public:
   static Plan plan_for(const UnfusedParams& params) {
     const bool sums_bias = !params.per_query.data;
-    return {params.problem, params.launch.threads, row_bytes<T>(params.problem.dim), sums_bias};
+    return {params.problem, Results, params.launch.threads, row_bytes<T>(params.problem.dim), sums_bias};
   }
 
  protected:
   const UnfusedParams& params;
-  Tile<T> tile;
-  Lookahead lookahead;
+  const Plan& plan;
+  Tile tile;
+  Chunk chunk;
   Tokens per_query, per_key;
   WindowSlots<T> slots;
+  Lookahead lookahead;
   T* const weights;
 
   Unfused(const UnfusedParams& params, const Plan& plan, Arena& arena)
       : params(params),
+        plan(plan),
         tile(plan.shape),
-        lookahead(plan),
+        chunk(tile),
         per_query(params.per_query, params.problem.dtype, params.problem.dim, plan),
         per_key(params.per_key, params.problem.dtype, params.problem.dim, plan),
         slots(params, plan, arena),
+        lookahead(plan, {&slots.tensor, if_present(per_query)},
+                  {Results == Writes::per_query ? if_present(per_key) : nullptr},
+                  {Results == Writes::per_key ? &per_key : nullptr}),
         weights(arena.take<T>(kChunkRoom * tile.queries)) {}
 
-  void start(const Task& task, const Box& tiles, const Task& next) {
-    lookahead.start_task(task, tiles, next);
+  template <typename Visit>
+  NATTEN_INLINE void visit_tiles(const Task& task, const Task& next, Visit visit) {
     for (Tokens* tensor : {&per_query, &per_key, &slots.tensor}) tensor->select(task, task.kv_head);
+    for_each_tile(plan, task, next, tile, lookahead, visit);
   }
+
+ private:
+  static const Tokens* if_present(const Tokens& tensor) { return tensor.present() ? &tensor : nullptr; }
 };
 
 template <typename T>
 class Scores : public Unfused<T> {
   using Base = Unfused<T>;
-  using Base::params, Base::tile, Base::lookahead, Base::per_query, Base::per_key, Base::slots, Base::weights;
+  using Base::params, Base::tile, Base::chunk, Base::lookahead, Base::per_query, Base::per_key, Base::slots,
+      Base::weights;
   DotProducts<T> products;
   RelativeTable<T> bias;
+  T no_shift[kMaxQueries] = {};
 
  public:
-  static void prepare_results(const UnfusedParams& params) {
-    prefer_huge_pages(params.weights, params.problem, params.problem.heads, window_volume(params.problem));
+  static void list_results(const UnfusedParams& params, ResultPages& pages) {
+    pages.add(params.weights, params.problem, params.problem.heads, window_volume(params.problem));
   }
 
   Scores(const UnfusedParams& params, const Plan& plan, Arena& arena)
@@ -57,36 +69,32 @@ class Scores : public Unfused<T> {
         bias(arena, plan, params.bias.data ? params.problem.heads : 0) {}
 
   void run(const Task& task, const Task& next) {
-    this->start(task, task.own, next);
     bias.read(params.bias, task.kv_head);
-    for_each_band(task, task.own, tile.shape, [&](const Band& band) {
-      products.read_keys(per_key, task, band.new_keys);
-      for_each_tile(task, band, tile, [&] {
-        lookahead.start_tile(tile, task.kv_head, {&per_query, &slots.tensor}, {&per_key}, {});
-        products.read_tile(per_query, tile);
-        slots.start_writing(tile, T(params.masked_value));
-        for_each_chunk(task, tile.keys, [&](const Chunk& chunk) {
-          products.compute(tile, chunk, weights, lookahead.queue);
-          if (bias.present()) bias.add_to_chunk(tile, chunk, weights);
-          slots.from_chunk(tile, chunk, weights);
-        });
-        slots.finish_writing(tile);
+    this->visit_tiles(task, next, [&](const Walk& walk) {
+      if (walk.meets_keys()) products.read_keys(per_key, task, walk.new_keys);
+      products.read_tile(per_query, tile);
+      slots.start_writing(tile, T(params.masked_value));
+      chunk.for_each(task, tile.keys, [&] {
+        products.compute(chunk, weights, ToLogits<T, true>{bias.over(chunk), no_shift}, lookahead.queue);
+        slots.from_chunk(tile, chunk, weights);
       });
+      slots.finish_writing(tile);
     });
   }
 };
 
 // Gathers into the queries or scatters into the keys.
-template <typename T, bool IntoKeys>
-class WeightedSum : public Unfused<T> {
-  using Base = Unfused<T>;
-  using Base::tile, Base::lookahead, Base::per_query, Base::per_key, Base::slots, Base::weights;
+template <typename T, Writes Results>
+class WeightedSum : public Unfused<T, Results> {
+  using Base = Unfused<T, Results>;
+  using Base::tile, Base::chunk, Base::lookahead, Base::per_query, Base::per_key, Base::slots, Base::weights;
   const Matrix<T> keys, queries;
+  bool cleared = false;
 
  public:
-  static void prepare_results(const UnfusedParams& params) {
-    prefer_huge_pages(IntoKeys ? params.per_key : params.per_query, params.problem, params.problem.heads,
-                      params.problem.dim);
+  static void list_results(const UnfusedParams& params, ResultPages& pages) {
+    pages.add(Results == Writes::per_key ? params.per_key : params.per_query, params.problem,
+              params.problem.heads, params.problem.dim);
   }
 
   WeightedSum(const UnfusedParams& params, const Plan& plan, Arena& arena)
@@ -95,44 +103,33 @@ class WeightedSum : public Unfused<T> {
         queries(allocate_matrix<T>(arena, plan.shape.queries, params.problem.dim)) {}
 
   void run(const Task& task, const Task& next) {
-    IntoKeys ? into_keys(task, next) : into_queries(task, next);
+    Results == Writes::per_key ? into_keys(task, next) : into_queries(task, next);
   }
 
  private:
   void into_queries(const Task& task, const Task& next) {
-    this->start(task, task.own, next);
     bool finite = true;
-    for_each_band(task, task.own, tile.shape, [&](const Band& band) {
-      finite &= per_key.read_keys(task, band.new_keys, keys);
-      for_each_tile(task, band, tile, [&] {
-        lookahead.start_tile(tile, task.kv_head, {&slots.tensor, &per_query}, {&per_key}, {});
-        slots.start_reading(tile);
-        queries.clear(0, tile.queries);
-        for_each_chunk(task, tile.keys, [&](const Chunk& chunk) {
-          slots.to_chunk(tile, chunk, weights);
-          gather(tile, chunk, weights, keys, finite, queries, lookahead.queue);
-        });
-        per_query.write_tile(tile, queries, T(1));
+    this->visit_tiles(task, next, [&](const Walk& walk) {
+      if (walk.meets_keys()) finite &= per_key.read_keys(task, walk.new_keys, keys);
+      slots.start_reading(tile);
+      chunk.for_each(task, tile.keys, [&] {
+        slots.to_chunk(tile, chunk, weights);
+        gather(chunk, weights, keys, finite, queries, lookahead.queue);
       });
+      per_query.write_tile(tile, queries, T(1));
     });
   }
 
   void into_keys(const Task& task, const Task& next) {
-    const Box tiles = tiles_attending(task, tile.shape);
-    this->start(task, tiles, next);
-    for_each_band(task, tiles, tile.shape, [&](const Band& band) {
-      clear_keys(task, band.new_keys & task.own, keys);
-      for_each_tile(task, band, tile, [&] {
-        lookahead.start_tile(tile, task.kv_head, {&slots.tensor, &per_query}, {}, {&per_key});
-        slots.start_reading(tile);
-        const bool finite = per_query.read_tile(tile, queries);
-        for_each_chunk(task, tile.keys & task.own, [&](const Chunk& chunk) {
-          slots.to_chunk(tile, chunk, weights);
-          scatter(tile, chunk, AttendedRows(tile, chunk, chunk.box), weights, queries, finite, keys,
-                  lookahead.queue);
-        });
+    if (!std::exchange(cleared, true)) keys.clear(0, this->plan.layout.rows);
+    this->visit_tiles(task, next, [&](const Walk& walk) {
+      slots.start_reading(tile);
+      const bool finite = per_query.read_tile(tile, queries);
+      chunk.for_each(task, tile.keys & task.own, [&] {
+        slots.to_chunk(tile, chunk, weights);
+        scatter(chunk, AttendedRows(chunk, chunk.box), weights, queries, finite, keys, lookahead.queue);
       });
-      per_key.write_keys(task, band.finished_keys, keys, T(1));
+      if (walk.finishes_keys()) per_key.drain_keys(task, walk.finished_keys, keys, T(1));
     });
   }
 };
@@ -140,25 +137,22 @@ class WeightedSum : public Unfused<T> {
 template <typename T>
 class BiasGradient : public Unfused<T> {
   using Base = Unfused<T>;
-  using Base::params, Base::tile, Base::slots, Base::weights;
+  using Base::params, Base::tile, Base::chunk, Base::slots, Base::weights;
   RelativeTable<T> sums;
 
  public:
-  static void prepare_results(const UnfusedParams&) {}
+  static void list_results(const UnfusedParams&, ResultPages&) {}
 
   BiasGradient(const UnfusedParams& params, const Plan& plan, Arena& arena)
       : Base(params, plan, arena), sums(arena, plan, 1) {}
 
-  void run(const Task& task, const Task&, double* bias_sums) {
-    slots.tensor.select(task, task.kv_head);
-    for_each_band(task, task.own, tile.shape, [&](const Band& band) {
-      sums.collect_for(bias_sums + task.kv_head * bias_volume(params.problem));
-      for_each_tile(task, band, tile, [&] {
-        slots.start_reading(tile);
-        for_each_chunk(task, tile.keys, [&](const Chunk& chunk) {
-          slots.to_chunk(tile, chunk, weights);
-          sums.add_chunk(tile, chunk, weights);
-        });
+  void run(const Task& task, const Task& next, double* bias_sums) {
+    this->visit_tiles(task, next, [&](const Walk& walk) {
+      if (walk.starts_band()) sums.collect_for(bias_sums + task.kv_head * bias_volume(params.problem));
+      slots.start_reading(tile);
+      chunk.for_each(task, tile.keys, [&] {
+        slots.to_chunk(tile, chunk, weights);
+        sums.add_chunk(chunk, weights);
       });
     });
   }

@@ -17,7 +17,8 @@
 #include <arm_neon.h>
 #endif
 
-#define NATTEN_NOINLINE __attribute__((noinline))
+// One piece of machine code: it is not inlined, and all that it calls is, unless that is marked so too.
+#define NATTEN_NOINLINE __attribute__((noinline, flatten))
 // Loops over registers must be unrolled, or their arrays stay in memory.
 #define NATTEN_UNROLL _Pragma("GCC unroll 32")
 
@@ -107,13 +108,14 @@ constexpr bool kHasPairProducts = true;
 constexpr bool kHasPairProducts = false;
 #endif
 
-// If `Paired`, each lane of a and b holds two bfloat16 numbers, and both products are added to c.
-template <bool Paired, typename V>
-NATTEN_INLINE V multiply_add(V a, V b, V c) {
+// Adds a * b to a running sum. If `Paired`, each lane of a and b holds two bfloat16 numbers, and both
+// products are added.
+template <bool Paired = false, typename V>
+NATTEN_INLINE V multiply_add(V a, V b, V sum) {
 #if defined(NATTEN_AVX512BF16)
-  if constexpr (Paired) return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b);
+  if constexpr (Paired) return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 #endif
-  return fma(a, b, c);
+  return fma(a, b, sum);
 }
 
 // Makes the compiler put a value in a register, here: it neither moves the step nor repeats a load.
@@ -152,6 +154,41 @@ NATTEN_INLINE uint32_t lane_bits(Mask<T> mask) {
   NATTEN_UNROLL
   for (int lane = 0; lane < kLanes<T>; ++lane) bits |= mask[lane] & 1 << lane;
   return bits;
+#endif
+}
+
+template <typename T>
+struct LaneMasks {
+  alignas(kVectorBytes) Int<T> of[1 << kLanes<T>][kLanes<T>] = {};
+  constexpr LaneMasks() {
+    for (int bits = 0; bits < 1 << kLanes<T>; ++bits)
+      for (int lane = 0; lane < kLanes<T>; ++lane) of[bits][lane] = -(bits >> lane & 1);
+  }
+};
+template <typename T>
+inline constexpr LaneMasks<T> kLaneMasks;
+
+// The reverse, for the vector that starts at bit `first`. A table leaves the vector units free.
+template <typename T>
+NATTEN_INLINE Mask<T> lane_mask(const uint32_t* bits, unsigned first) {
+  if constexpr (kLanes<T> == 16) {
+    constexpr Mask<T> kBits = {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768};
+    return (splat(Int<T>(*bits)) & kBits << first) != 0;
+  } else if constexpr (kLanes<T> == 8) {  // only x86, which is little-endian
+    return load(kLaneMasks<T>.of[reinterpret_cast<const uint8_t*>(bits)[first / 8]]);
+  } else {
+    return load(kLaneMasks<T>.of[*bits >> first & ((1 << kLanes<T>)-1)]);
+  }
+}
+
+template <typename T>
+NATTEN_INLINE Vec<T> choose(Mask<T> mask, Vec<T> if_set, Vec<T> otherwise) {
+#if defined(NATTEN_AVX2) && !defined(__clang__)
+  // GCC compares the mask with zero first, even given the intrinsic.
+  asm("vblendvps %2, %1, %0, %0" : "+x"(otherwise) : "x"(if_set), "x"(mask));
+  return otherwise;
+#else
+  return mask ? if_set : otherwise;
 #endif
 }
 

@@ -13,6 +13,7 @@
 #include <vector>
 #endif
 
+#include "pages.h"
 #include "plan.h"
 
 namespace natten {
@@ -92,13 +93,14 @@ class Crew {
 
   // Calls job(worker, index) once for each index.
   template <typename Job, typename... Arguments>
-  void run(int64_t jobs, Job job, const Arguments&... arguments) const {
+  void run(int64_t jobs, ResultPages& pages, Job job, const Arguments&... arguments) const {
     // Each thread goes through its own run of neighbouring jobs, then helps with the others' runs.
     const auto run_of = [&](int thread) { return Range{0, jobs}.part(thread, threads); };
     for (int thread = 0; thread < threads; ++thread) new (&cursors[thread]) Cursor{run_of(thread).begin};
     std::atomic<int> started{0};
     run_on_threads(threads, [&] {
       const int self = started++;
+      pages.map_in();
       Arena arena(scratch + share * self, share);
       Worker worker(arguments..., arena);
       for (int turn = 0; turn < threads; ++turn) {
