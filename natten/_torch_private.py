@@ -60,10 +60,13 @@ def autograd_kernel(op: OpOverload, name: str, rules: Derivatives) -> Callable[.
             return op.redispatch(keyset & _C._after_autograd_keyset, *args)
 
     def forward(ctx: Any, *args_and_state: Any) -> Any:
-        *args, (keyset, grad_mode, forward_mode) = args_and_state
-        # `apply` has turned both modes off, but outer `torch.func` levels still have to record.
-        with torch.set_grad_enabled(grad_mode), forward_ad._set_fwd_grad_enabled(forward_mode):
+        *args, (keyset, outer_modes) = args_and_state
+        if outer_modes is None:
             result = redispatch(keyset, args)
+        else:
+            # `apply` has turned both modes off, but outer `torch.func` levels still have to record.
+            with torch.set_grad_enabled(outer_modes[0]), forward_ad._set_fwd_grad_enabled(outer_modes[1]):
+                result = redispatch(keyset, args)
         ctx.set_materialize_grads(False)
         rules.save(ctx, result, *args)
         return result
@@ -86,7 +89,7 @@ def autograd_kernel(op: OpOverload, name: str, rules: Derivatives) -> Callable[.
             return redispatch(keyset, args)
         if _C._are_functorch_transforms_active():
             with enable_single_level_autograd_function():
-                return apply(*args, (keyset, grad_mode, forward_mode))
+                return apply(*args, (keyset, (grad_mode, forward_mode)))
         # A compiled graph enters forward mode without telling Python, so only `apply` can find its
         # tangents. An op that refuses them has already raised while that graph was traced.
         if (
@@ -94,7 +97,7 @@ def autograd_kernel(op: OpOverload, name: str, rules: Derivatives) -> Callable[.
             or forward_ad._current_level >= 0
             or (grad_mode and _C._any_requires_grad(*args))
         ):
-            return apply(*args, (keyset, grad_mode, forward_mode))
+            return apply(*args, (keyset, None))
         return redispatch(keyset, args)
 
     return kernel

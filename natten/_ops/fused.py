@@ -103,7 +103,7 @@ class Forward(_FusedOp):
         if grad_output is None:
             grad_output = torch.zeros_like(saved[4])
         wanted = ctx.needs_input_grad[:4]
-        grads = BACKWARD[self.rank].overload(grad_output, grad_logsumexp, *saved, *ctx.settings, wanted[3])
+        grads = BACKWARD[self.rank](grad_output, grad_logsumexp, *saved, *ctx.settings, wanted[3])
         return [grad if needed else None for grad, needed in zip(grads, wanted, strict=True)]
 
 
