@@ -17,7 +17,7 @@ import sys
 import tempfile
 import time
 import timeit
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -106,6 +106,8 @@ class Peer:
 def entries_for(problem: Problem, threads: int, rivals: list[str]) -> dict[str, Entry]:
     one_map = dataclasses.replace(problem, batch=1, heads=1)
     taller = dataclasses.replace(problem, space=(10 * problem.space[0], *problem.space[1:]))
+    ones = (1,) * len(problem.space)
+    one_token = dataclasses.replace(one_map, space=ones, kernel_size=ones, stride=1, dilation=1)
     entries = {
         "ours": Entry(contenders.fused, problem, threads),
         "bfloat16": Entry(contenders.fused, problem, threads, torch.bfloat16),
@@ -113,7 +115,11 @@ def entries_for(problem: Problem, threads: int, rivals: list[str]) -> dict[str, 
         "one thread": Entry(contenders.fused, problem, 1),
         "one map": Entry(contenders.fused, one_map, threads),
         "one map, one thread": Entry(contenders.fused, one_map, 1),
+        "one token": Entry(contenders.fused, one_token, 1),
         "ten times the tokens": Entry(contenders.fused, taller, threads),
+        "ten times the batch": Entry(
+            contenders.fused, dataclasses.replace(problem, batch=10 * problem.batch), threads
+        ),
     }
     if problem.stride == 1:
         entries["unfused"] = Entry(contenders.unfused, problem, threads)
@@ -196,6 +202,15 @@ def measure(problem: Problem, options: argparse.Namespace) -> dict[str, Any]:
     }
 
 
+def best_of(sweeps: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """One problem's row, with each contender's best time."""
+    seconds = {
+        which: {name: min(row["seconds"][which][name] for row in sweeps) for name in names}
+        for which, names in sweeps[0]["seconds"].items()
+    }
+    return {**sweeps[0], "seconds": seconds}
+
+
 def tiny_call_seconds() -> dict[str, float]:
     grid, sequence = torch.randn(1, 4, 4, 1, 16), torch.randn(1, 1, 16, 16)
     calls = {
@@ -226,21 +241,24 @@ def main() -> None:
     )
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--sweeps", type=int, default=1, help="repeats of the whole run, for a busy machine")
     parser.add_argument("--peer-python", help="an interpreter that has NATTEN 0.17 with its CPU kernels")
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"), help="a folder")
     options = parser.parse_args()
-    if min(options.threads, options.rounds) < 1:
-        parser.error("--threads and --rounds must be at least 1")
+    if min(options.threads, options.rounds, options.sweeps) < 1:
+        parser.error("--threads, --rounds and --sweeps must be at least 1")
     backend = cpu.load() or sys.exit("The native CPU kernels are not built.")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would log each start and stop
     options.output.mkdir(parents=True, exist_ok=True)
 
-    rows, rates = [], []
-    for problem in PROBLEMS:
-        if problem.name in options.problems:
+    sweeps: dict[str, list[dict[str, Any]]] = {name: [] for name in names if name in options.problems}
+    rates, tiny_calls = [], []
+    for _, problem in itertools.product(range(options.sweeps), PROBLEMS):
+        if problem.name in sweeps:
             print(f"{problem.name}...", file=sys.stderr)
-            rows.append(measure(problem, options))
+            sweeps[problem.name].append(measure(problem, options))
             rates.extend(matrix_rates(options.threads))
+            tiny_calls.append(tiny_call_seconds())
     results = {
         "version": 1,
         "processor": processor(),
@@ -248,8 +266,8 @@ def main() -> None:
         "backend": backend.description,
         "torch": torch.__version__,
         "mm_flops_per_second": max(rates),
-        "tiny_call_seconds": tiny_call_seconds(),
-        "rows": rows,
+        "tiny_call_seconds": {name: min(each[name] for each in tiny_calls) for name in tiny_calls[0]},
+        "rows": [best_of(rows) for rows in sweeps.values()],
     }
     print(report.markdown(results))
     (options.output / "cpu.json").write_text(json.dumps(results, indent=2) + "\n")

@@ -91,6 +91,23 @@ def _contenders_table(rows: list[Row], field: str, unit: float) -> str:
     return _table(names, rows, cell)
 
 
+def _limits_table(rows: list[Row], threads: int) -> str:
+    """What no kernel could improve on, beside the two ratios that depend on more than the kernel."""
+
+    def cell(row: Row, column: int, which: str) -> str:
+        seconds = row["seconds"][which]
+        fixed, alone = seconds["one token"], seconds["one map, one thread"]
+        return (
+            f"{fixed * 1e6:.0f}",
+            f"{alone * 1e6:.0f}",
+            f"{alone / (fixed + (alone - fixed) / threads):.2f}",
+            f"{seconds['ten times the batch'] / seconds['ours']:.1f}",
+        )[column]
+
+    headings = ["One token, µs", "One map and head, µs", "Its speed-up at most", "Time at 10x batch"]
+    return _table(headings, rows, cell)
+
+
 def _verdict(target: Target, rows: list[Row]) -> str:
     ratios = [(row, which, target.ratio(row, which)) for row in rows for which in PASSES]
     measured = [(row, which, ratio) for row, which, ratio in ratios if ratio is not None]
@@ -117,6 +134,8 @@ def markdown(results: Row) -> str:
         _contenders_table(rows, "bytes", 2**20),
         "Ratios, in bold where a target is missed:",
         _table([target.heading for target in shown], rows, lambda row, i, which: shown[i].cell(row, which)),
+        "Limits:",
+        _limits_table(rows, results["threads"]),
         f"A tiny call takes {tiny['ours'] * 1e6:.0f} µs, {tiny_ratio:.1f} times a tiny SDPA call.",
         "Targets:",
         "\n".join(

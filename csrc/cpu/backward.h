@@ -61,7 +61,7 @@ class Backward {
     finite_keys = true;
     if (!std::exchange(cleared, true))
       for (const Matrix<T>* sums : {&grad_keys, &grad_values}) sums->clear(0, plan.layout.rows);
-    for_each_tile(plan, task, next, tile, lookahead, [&](const Walk& walk) {
+    lookahead.for_each_tile(task, next, tile, [&](const Walk& walk) {
       if (walk.starts_band()) {
         for (Tokens* tensor : {&query, &output, &logsumexp, &grad_output, &grad_logsumexp, &grad_query})
           tensor->select(task, walk.head);

@@ -94,6 +94,7 @@ NATTEN_NOINLINE void dot_strip(const DotOperands<T, Finish>& operands, uint64_t 
   const Chunk& chunk = operands.chunk;
   const uint64_t width = chunk.width, stride = Folded ? 2 * kLanes<T> : chunk.tile.queries;
   const T* const first_key = keys.at(x, 0);
+  const uint32_t strip_lanes = chunk.lanes_of_columns<Keys>(x);
   const Finish finish = operands.finish;
   T* const scores = operands.scores;
   PrefetchQueue::Pace pace(operands.prefetch);
@@ -105,8 +106,10 @@ NATTEN_NOINLINE void dot_strip(const DotOperands<T, Finish>& operands, uint64_t 
          ++row, first += width) {
       Vec<T> sums[Keys][2] = {};
       const T *query = columns, *panel = first_key + chunk.first_row[row] * kPanel<T>;
-      int64_t left = keys.columns;
-      do {
+      // Long windows end within a row, where only some vectors need the keys.
+      const bool wanted = Folded || (strip_lanes & chunk.row_lanes[row]) >> lane & low_bits(2 * kLanes<T>);
+      for (int64_t left = wanted ? keys.columns : 0; left > 0;
+           left -= kPanel<T>, panel += keys.panel_stride) {
         pace.step();
         const T *key = panel, *last = panel + std::min<int64_t>(left, kPanel<T>);
         do {
@@ -126,8 +129,7 @@ NATTEN_NOINLINE void dot_strip(const DotOperands<T, Finish>& operands, uint64_t 
             }
           }
         } while (key < last);
-        panel += keys.panel_stride;
-      } while ((left -= kPanel<T>) > 0);
+      }
       NATTEN_UNROLL
       for (int vector = 0; vector < (Folded ? 1 : 2); ++vector) {
         Vec<T> products[Keys];
@@ -154,8 +156,8 @@ template <typename T, bool Paired, typename Finish>
 NATTEN_INLINE void dot_folded(const DotOperands<T, Finish>& operands) {
   const int width = operands.chunk.width;
   const auto solo = [&](int x, uint32_t other_half) {
-    const uint32_t* lanes = operands.chunk.column_lanes;
-    return width > 2 * kSoloKeys + 1 && !((lanes[x] | lanes[x + kSoloKeys - 1]) & other_half);
+    return width > 2 * kSoloKeys + 1 &&
+           !(operands.chunk.template lanes_of_columns<kSoloKeys>(x) & other_half);
   };
   const bool left = solo(0, kRightHalf), right = solo(width - kSoloKeys, ~kRightHalf);
   // Two solo keys take as many registers as one shared key.

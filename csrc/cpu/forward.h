@@ -22,7 +22,6 @@ class Forward {
   Forward(const ForwardParams& params, const Plan& plan, Arena& arena)
       : params(params),
         problem(params.problem),
-        plan(plan),
         tile(plan.shape),
         chunk(tile),
         lookahead(plan, {&query, &output}, {&key, &value}, {}),
@@ -41,7 +40,7 @@ class Forward {
     key.select(task, task.kv_head);
     value.select(task, task.kv_head);
     finite_values = true;
-    for_each_tile(plan, task, next, tile, lookahead, [&](const Walk& walk) {
+    lookahead.for_each_tile(task, next, tile, [&](const Walk& walk) {
       if (walk.starts_band()) {
         for (Tokens* tensor : {&query, &output, &logsumexp}) tensor->select(task, walk.head);
         bias.read(params.bias, walk.head);
@@ -56,7 +55,6 @@ class Forward {
 
   const ForwardParams& params;
   const Problem& problem;
-  const Plan& plan;
   Tile tile;
   Chunk chunk;
   Lookahead lookahead;

@@ -4,7 +4,9 @@
 // blocks, which also follow from the number of threads.
 #pragma once
 
+#include <array>
 #include <initializer_list>
+#include <limits>
 
 #include "rows.h"
 #include "shape.h"
@@ -49,15 +51,17 @@ enum class Writes { per_query, per_key };
 struct Plan {
   const Problem& problem;
   const Writes writes;
+  const int64_t sharing;  // query heads per key head
   TileShape shape;
-  int64_t blocks[3] = {1, 1, 1};
+  using Blocks = std::array<int64_t, 3>;
+  Blocks blocks = {1, 1, 1};
   KeyLayout layout;
   int64_t threads;
 
   // `key_bytes` is the scratch memory per key. `fixed_blocks` makes blocks independent of the threads.
   Plan(const Problem& problem, Writes writes, int64_t max_threads, int64_t key_bytes,
        bool fixed_blocks = false)
-      : problem(problem), writes(writes), shape(problem) {
+      : problem(problem), writes(writes), sharing(problem.heads / problem.kv_heads), shape(problem) {
     // Below this many multiply-adds each, waking threads costs more than it saves.
     constexpr double kWorkPerThread = 4e5;
     double work = double(problem.batch) * problem.heads * (problem.dim + problem.value_dim + 32), window = 1;
@@ -144,7 +148,7 @@ struct Plan {
         const double windows = double(block_side(axis)) / problem.axes[axis].kernel;
         if (blocks[axis] < tiles(axis) && windows > min_windows) chosen = axis, min_windows = windows;
       }
-      if (chosen >= 0) blocks[chosen] = std::min(blocks[chosen] + 1 + blocks[chosen] / 8, tiles(chosen));
+      if (chosen >= 0) add_blocks(chosen);
       return chosen >= 0;
     };
     while (double(key_bytes) * held_keys(0) * held_keys(1) * held_keys(2) > kCacheBytes && cut({0, 2}, 4))
@@ -153,11 +157,43 @@ struct Plan {
     while (problem.kv_heads > 1 &&
            token_bytes * block_side(0) * block_side(1) * block_side(2) > kPagedBytes && cut({1}, 8))
       continue;
-    // Then for the threads: finely where that costs little, and at any cost until each has a share.
-    while (for_any_threads && tasks() < 128 && cut({1, 0, 2}, tasks() < 16 ? 4 : 12)) continue;
+    // Then for the threads: finely where that costs little.
+    while (for_any_threads && tasks() < 128 && cut({1, 0, 2}, tasks() < 16 ? 5 : 12)) continue;
     while (threads > 1 && tasks() < 8 * threads && cut({1, 0, 2}, 8)) continue;
-    while (tasks() < 4 * threads && tasks() % threads != 0 && cut({1, 0, 2}, 0)) continue;
+    if (threads > 1) balance(threads);
   }
+
+  // With only a few tasks for each thread, cuts on for as long as that may end the last one sooner.
+  void balance(int64_t threads) {
+    Blocks best = blocks;
+    for (double soonest = duration(threads); tasks() < 4 * threads;) {
+      const Blocks before = blocks;
+      Blocks chosen = before;
+      double shortest = std::numeric_limits<double>::infinity();
+      for (int axis : {1, 0, 2}) {
+        if (before[axis] == tiles(axis)) continue;
+        blocks = before, add_blocks(axis);
+        if (const double time = duration(threads); time < shortest) shortest = time, chosen = blocks;
+      }
+      if (chosen == before) break;
+      blocks = chosen;
+      if (shortest < soonest) soonest = shortest, best = chosen;
+    }
+    blocks = best;
+  }
+
+  // In queries. Each cut edge of a block costs a part of the keys that its windows overhang.
+  double duration(int64_t threads) const {
+    const double overhang_cost = writes == Writes::per_key ? 0.2 : 0.05;
+    double time = ceil_div(tasks(), threads);
+    for (int axis = 0; axis < 3; ++axis) {
+      const int64_t edges = std::min<int64_t>(blocks[axis] - 1, 2);
+      time *= block_side(axis) + overhang_cost * edges * problem.axes[axis].kernel;
+    }
+    return time;
+  }
+
+  void add_blocks(int axis) { blocks[axis] = std::min(blocks[axis] + 1 + blocks[axis] / 8, tiles(axis)); }
 };
 
 }  // namespace natten

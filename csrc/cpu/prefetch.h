@@ -34,8 +34,6 @@ class PrefetchQueue {
   explicit PrefetchQueue(int64_t row_bytes) : second_line(std::min(kLine, row_bytes - 1)) {}
   PrefetchQueue(const PrefetchQueue&) = delete;
 
-  int64_t waiting() const { return tail - head; }
-
   // `offsets` is padded to whole vectors. Pieces that do not fit are dropped.
   NATTEN_INLINE void push(const char* corner, const int64_t* offsets, int64_t count) {
     uint64_t* const to = tail;
@@ -45,10 +43,10 @@ class PrefetchQueue {
     tail = to + count;
   }
 
-  // Issues all but the last `later` pieces at once.
-  NATTEN_INLINE void catch_up(int64_t later) {
-    for (int64_t behind = waiting() - later; behind > 0; --behind) Pace(*this).step();
-    if (head - pieces > kCapacity / 4 || head == tail) tail = std::copy(head, tail, pieces), head = pieces;
+  // Issues what is left at once.
+  NATTEN_INLINE void finish() {
+    while (head != tail) Pace(*this).step();
+    head = tail = pieces;
   }
 
  private:

@@ -135,9 +135,7 @@ NATTEN_NOINLINE void scatter_strip(const SumOperands<T>& operands, const Attende
   const Chunk& chunk = operands.chunk;
   const int64_t row_size = chunk.width * kLanes<T>;
   const int64_t query_panel = operands.query_panel, key_panel = operands.key_panel;
-  uint32_t strip_lanes = 0;
-  NATTEN_UNROLL
-  for (int key = 0; key < Keys; ++key) strip_lanes |= chunk.column_lanes[x + key];
+  const uint32_t strip_lanes = chunk.lanes_of_columns<Keys>(x);
   T* const first_key = operands.per_key + x * kPanel<T>;
   const T *const per_query = operands.per_query,
                  *weights = operands.weights + place_of<T>(part.rows.begin * chunk.width + x, 0);

@@ -45,7 +45,6 @@ struct KeyRows {
 class Tokens {
  public:
   const RowFormat format;
-  const TileShape& shape;
 
   Tokens(const View& view, DType dtype, int64_t length, const Plan& plan)
       : format{dtype, length, view.last},
@@ -134,6 +133,7 @@ class Tokens {
 
  private:
   static constexpr int64_t kRun = 16;
+  const TileShape& shape;
   const View& view;
   const int64_t prefetched_bytes;  // of each row
   char* base = nullptr;

@@ -100,17 +100,23 @@ class Chunk {
   const Tile& tile;
   Box box;
   int depth, width, rows;
-  bool first, last;               // of those that for_each visits
-  int64_t first_row[kChunkKeys];  // where each row of the box starts in the task's matrices
-  // One bit per lane that attends to a row, a column or a key.
-  uint32_t row_lanes[kChunkKeys], key_lanes[kPadded];
-  const uint32_t* const column_lanes = lanes[2];
+  bool first, last;                // of those that for_each visits
+  int64_t first_row[kChunkKeys];   // where each row of the box starts in the task's matrices
+  uint32_t row_lanes[kChunkKeys];  // one bit per lane that attends to the row
 
   explicit Chunk(const Tile& tile) : tile(tile) {}
   Chunk(const Chunk&) = delete;
 
   int keys() const { return rows * width; }
   int row(int64_t z, int64_t y) const { return (y - box[1].begin) * depth + z - box[0].begin; }
+
+  template <int Count>
+  NATTEN_INLINE uint32_t lanes_of_columns(int64_t x) const {
+    uint32_t bits = 0;
+    NATTEN_UNROLL
+    for (int i = 0; i < Count; ++i) bits |= lanes[2][x + i];
+    return bits;
+  }
 
   template <typename T>
   NATTEN_INLINE Mask<T> attending(const KeyRun& run, int index) const {
@@ -157,7 +163,7 @@ class Chunk {
   Span spans[3] = {};  // of the tile's keys
   uint64_t versions[3] = {};
   Span windows[3][kMaxQueries];
-  uint32_t lanes[3][kPadded];
+  uint32_t lanes[3][kPadded], key_lanes[kPadded];  // as row_lanes, per position along an axis and per key
 
   NATTEN_NOINLINE void describe(const Task& task) {
     bool changed = false;

@@ -42,7 +42,7 @@ class Unfused {
   template <typename Visit>
   NATTEN_INLINE void visit_tiles(const Task& task, const Task& next, Visit visit) {
     for (Tokens* tensor : {&per_query, &per_key, &slots.tensor}) tensor->select(task, task.kv_head);
-    for_each_tile(plan, task, next, tile, lookahead, visit);
+    lookahead.for_each_tile(task, next, tile, visit);
   }
 
  private:

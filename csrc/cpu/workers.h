@@ -94,17 +94,19 @@ class Crew {
   // Calls job(worker, index) once for each index.
   template <typename Job, typename... Arguments>
   void run(int64_t jobs, ResultPages& pages, Job job, const Arguments&... arguments) const {
-    // Each thread goes through its own run of neighbouring jobs, then helps with the others' runs.
-    const auto run_of = [&](int thread) { return Range{0, jobs}.part(thread, threads); };
-    for (int thread = 0; thread < threads; ++thread) new (&cursors[thread]) Cursor{run_of(thread).begin};
+    // Each thread goes through its own run of neighbouring jobs, then helps with the others' runs. A few
+    // jobs, whose sizes may differ, end more evenly as one run.
+    const int runs = jobs < 4 * threads ? 1 : threads;
+    const auto run_of = [&](int owner) { return Range{0, jobs}.part(owner, runs); };
+    for (int owner = 0; owner < runs; ++owner) new (&cursors[owner]) Cursor{run_of(owner).begin};
     std::atomic<int> started{0};
     run_on_threads(threads, [&] {
       const int self = started++;
       pages.map_in();
       Arena arena(scratch + share * self, share);
       Worker worker(arguments..., arena);
-      for (int turn = 0; turn < threads; ++turn) {
-        const int owner = (self + turn) % threads;
+      for (int turn = 0; turn < runs; ++turn) {
+        const int owner = (self + turn) % runs;
         const int64_t end = run_of(owner).end;
         for (int64_t index; cursors[owner].next < end && (index = cursors[owner].next++) < end;)
           job(worker, index);
