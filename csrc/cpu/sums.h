@@ -66,6 +66,7 @@ struct SumOperands {
 // Here the columns lie across the lanes, so a few queries can skip the keys that none of them sees.
 template <typename T, int Vectors>
 NATTEN_NOINLINE void gather_slice(const SumOperands<T>& operands) {
+  constexpr int kKeysPerPrefetch = 16;
   constexpr int kRows = kRegisters == 16 && Vectors == 4 ? 2 : kSummedQueries;
   const Chunk& chunk = operands.chunk;
   const int64_t row_size = chunk.width * kLanes<T>, key_panel = operands.key_panel;
@@ -82,7 +83,6 @@ NATTEN_NOINLINE void gather_slice(const SumOperands<T>& operands) {
     const uint32_t these = low_bits(kRows) << lane;
     for (int64_t row = first; row != end; ++row, weights += row_size) {
       if (!(chunk.row_lanes[row] & these)) continue;
-      pace.step();
       const T *weight = weights, *source = first_key + chunk.first_row[row] * kPanel<T>;
       const T* const last = source + xs.size() * kPanel<T>;
       const auto add_key = [&] {
@@ -90,7 +90,11 @@ NATTEN_NOINLINE void gather_slice(const SumOperands<T>& operands) {
         weight += kLanes<T>, source += kPanel<T>;
       };
       if (xs.size() % 2) add_key();
-      while (source != last) add_key(), add_key();
+      while (source != last) {
+        pace.step();
+        const T* const pause = source + std::min<int64_t>(last - source, kKeysPerPrefetch * kPanel<T>);
+        while (source != pause) add_key(), add_key();
+      }
     }
     sums.save(target, operands.query_panel);
   }

@@ -50,7 +50,8 @@ class Tokens {
       : format{dtype, length, view.last},
         shape(plan.shape),
         view(view),
-        prefetched_bytes(view.last == 1 ? std::min<int64_t>(length * element_bytes(dtype), 512) : 1) {
+        prefetched_bytes(view.last == 1 ? std::min<int64_t>(length * element_bytes(dtype), kLongestPrefetch)
+                                        : 1) {
     for (int axis = 0; axis < 3; ++axis)
       step[axis] = view.space[axis] * plan.problem.axes[axis].dilation * element_bytes(dtype);
     for (int lane = 0; lane < shape.queries; ++lane)
@@ -132,7 +133,7 @@ class Tokens {
   }
 
  private:
-  static constexpr int64_t kRun = 16;
+  static constexpr int64_t kRun = 16, kLongestPrefetch = 2048;
   const TileShape& shape;
   const View& view;
   const int64_t prefetched_bytes;  // of each row
