@@ -31,7 +31,7 @@ import natten
 from natten._backends import cpu
 
 # A contender leaves the rounds once it has run for this long.
-SECONDS_EACH = 1.0
+SECONDS_EACH = 2.0
 SECONDS_PER_TURN = 0.05
 LARGEST_UNFOLD = 2**30
 

@@ -84,9 +84,8 @@ enum class Solo { none, left, right };
 template <typename T, bool Paired, bool Folded, Solo Edge, int Keys, typename Finish>
 NATTEN_NOINLINE void dot_strip(const DotOperands<T, Finish>& operands, uint64_t x) {
   constexpr int kColumns = Folded ? 2 : 1;
-  // Zeros pad rows to whole vectors. With more sums than these, unrolling makes GCC spill them.
   constexpr int kSums = 2 * Keys - (Edge == Solo::none ? 0 : kSoloKeys);
-  constexpr int kSteps = Folded && kSums <= kRegisters / 2 ? 4 : 1;
+  constexpr int kSteps = Folded && kCanUnroll<kSums> ? 4 : 1;  // zeros pad the rows to whole vectors
   constexpr auto sees = [](int half, int key) {
     return half == 0 ? Edge != Solo::right || key < Keys - kSoloKeys : Edge != Solo::left || key >= kSoloKeys;
   };

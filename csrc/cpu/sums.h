@@ -68,6 +68,7 @@ template <typename T, int Vectors>
 NATTEN_NOINLINE void gather_slice(const SumOperands<T>& operands) {
   constexpr int kKeysPerPrefetch = 16;
   constexpr int kRows = kRegisters == 16 && Vectors == 4 ? 2 : kSummedQueries;
+  constexpr bool kTwice = kCanUnroll<kRows * Vectors>;
   const Chunk& chunk = operands.chunk;
   const int64_t row_size = chunk.width * kLanes<T>, key_panel = operands.key_panel;
   PrefetchQueue::Pace pace(operands.prefetch);
@@ -89,11 +90,14 @@ NATTEN_NOINLINE void gather_slice(const SumOperands<T>& operands) {
         sums.template add<false>(weight, source, key_panel);
         weight += kLanes<T>, source += kPanel<T>;
       };
-      if (xs.size() % 2) add_key();
+      if (kTwice && xs.size() % 2) add_key();
       while (source != last) {
         pace.step();
         const T* const pause = source + std::min<int64_t>(last - source, kKeysPerPrefetch * kPanel<T>);
-        while (source != pause) add_key(), add_key();
+        do {
+          add_key();
+          if constexpr (kTwice) add_key();
+        } while (source != pause);
       }
     }
     sums.save(target, operands.query_panel);
@@ -135,7 +139,7 @@ inline constexpr LanePlaces<T> kLanePlaces;
 template <typename T, int Keys, int Vectors>
 NATTEN_NOINLINE void scatter_strip(const SumOperands<T>& operands, const AttendedRows& part, int64_t x) {
   // A short step would cost less than finding its lane, so it takes two.
-  constexpr bool kInPairs = Keys * Vectors <= 8;
+  constexpr bool kInPairs = kCanUnroll<Keys * Vectors>;
   const Chunk& chunk = operands.chunk;
   const int64_t row_size = chunk.width * kLanes<T>;
   const int64_t query_panel = operands.query_panel, key_panel = operands.key_panel;

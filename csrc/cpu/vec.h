@@ -34,6 +34,10 @@ constexpr int kVectorBytes = 16, kRegisters = 32;
 constexpr int kVectorBytes = 16, kRegisters = 16;
 #endif
 
+// Whether to unroll a loop over this many running sums. With more, GCC would spill them.
+template <int Sums>
+constexpr bool kCanUnroll = Sums <= kRegisters / 2;
+
 template <typename T, int Lanes>
 struct VectorOf {
   typedef T type __attribute__((vector_size(sizeof(T) * Lanes)));

@@ -26,6 +26,7 @@ def test_report(benchmark):
     assert row["bytes"]["training"]["ours"] >= 4 * problem.tensors()[0].nbytes
     for times in row["seconds"].values():
         times.update({"ours": 1.0, "SDPA": 2.5, "unfold": 9.0, "unfused": 2.0})
+        times.update({"one token": 0.2, "one map, one thread": 1.0, "ten times the batch": 10.5})
     results = {
         "processor": "",
         "threads": 2,
@@ -39,6 +40,12 @@ def test_report(benchmark):
     assert "- Unfused / fused: met" in text
     assert "- NATTEN / ours: not measured" in text
     assert "- Tiny call: MISSED" in text
+    assert "| 1.67 / 1.67 | 10.5 / 10.5 |" in text  # a fifth of the call cannot be shared
+
+
+def test_each_contender_keeps_its_best_sweep(benchmark):
+    sweeps = [{"name": "Small", "seconds": {"forward": {"ours": a, "SDPA": b}}} for a, b in ((1, 9), (2, 7))]
+    assert benchmark.best_of(sweeps) == {"name": "Small", "seconds": {"forward": {"ours": 1, "SDPA": 7}}}
 
 
 def test_a_wrong_contender_stops_the_run(benchmark, monkeypatch):

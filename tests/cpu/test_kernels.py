@@ -2,6 +2,7 @@
 
 import math
 import os
+import random
 from dataclasses import replace
 
 import pytest
@@ -244,6 +245,37 @@ def test_results_do_not_depend_on_the_threads(backend, problem):
         actual = results(threads)
         torch.set_num_threads(1)
         assert_identical(actual, expected)
+
+
+def problem_with_many_tiles(seed):
+    """Enough work for several threads, with few enough maps that each is cut into blocks."""
+    pick = random.Random(seed)
+    rank = seed % 3 + 1
+    longest, widest = [(900, 330), (36, 15), (12, 7)][rank - 1]
+    axes = []
+    for _ in range(rank):
+        size = pick.randint(longest // 2, longest)
+        kernel = pick.randint(2, min(size, widest))
+        stride, dilation = (
+            pick.choice([1, pick.randint(1, kernel)]),
+            pick.choice([1, 1, min(2, size // kernel)]),
+        )
+        axes.append((size, kernel, stride, dilation, pick.random() < 0.25))
+    dim, heads = pick.choice([20, 32, 64]), pick.randint(1, 2)
+    return make(*zip(*axes, strict=True), dim=dim, heads=heads, has_bias=pick.random() < 0.3)
+
+
+@pytest.mark.parametrize("seed", range(EXAMPLES // 5))
+def test_any_cut_into_blocks_gives_the_oracles_results(backend, seed):
+    problem = problem_with_many_tiles(seed)
+    fused, unfused = fused_inputs(problem), unfused_inputs(replace(problem, dim=8))
+    alone = run_fused(backend, problem, fused), run_unfused(backend, problem, unfused)
+    assert_close(alone[0], expected_fused(problem, fused), TOLERANCE[torch.float32])
+    assert_close(alone[1], expected_unfused(problem, unfused), TOLERANCE[torch.float32])
+    torch.set_num_threads(2 + seed % 7)
+    shared = run_fused(backend, problem, fused), run_unfused(backend, problem, unfused)
+    torch.set_num_threads(1)
+    assert_identical(shared, alone)
 
 
 @settings(fuzz, max_examples=EXAMPLES // 3)

@@ -117,6 +117,35 @@ def test_scratch_memory_does_not_grow_with_the_map(backend, space, kernel):
     assert large < 2 * small < 24 * 2**20
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_results_do_not_depend_on_what_the_scratch_memory_held(backend, threads, monkeypatch):
+    inputs = random_inputs(1, 27, 30, 2, 20, bias=(2, 13, 13))
+    torch.set_num_threads(threads)
+
+    def results(byte):
+        monkeypatch.setattr(
+            torch.Tensor, "new_empty", lambda _, size, dtype: torch.full([size], byte, dtype=dtype)
+        )
+        return run_all(backend, window(7, 7), *inputs)
+
+    assert_identical(results(0xFF), results(0))  # four such bytes are a NaN
+
+
+def test_results_in_fresh_pages_leave_their_neighbours_alone(backend):
+    inputs = random_inputs(1, 100, 110, 2, 64, bias=(2, 5, 5))
+    memories = []
+
+    def fresh(like):
+        memory = torch.frombuffer(mmap.mmap(-1, 4 * like.numel() + 24, mmap.MAP_PRIVATE), dtype=torch.float32)
+        memory[:3] = memory[-3:] = 7
+        memories.append(memory)
+        return memory[3:-3].view(like.shape)
+
+    torch.set_num_threads(2)
+    assert_identical(run_all(backend, window(3, 3), *inputs, fresh), run_all(backend, window(3, 3), *inputs))
+    assert all(memory[:3].tolist() == memory[-3:].tolist() == [7] * 3 for memory in memories)
+
+
 def test_absurd_sizes_are_refused(backend):
     wide, narrow = torch.zeros(1).expand(1, 2, 1, 2**20 + 1), torch.zeros(1, 2, 1, 1)
     with pytest.raises(RuntimeError, match=r"head dim above 2\^20"):
