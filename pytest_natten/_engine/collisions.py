@@ -4,6 +4,8 @@ import contextlib
 import functools
 from collections.abc import Iterator
 
+import torch
+
 from ..inputs.call import Call, is_plain
 from ..inputs.values import ExactDomain
 from .case import Case, Values, same_bits
@@ -39,28 +41,63 @@ def _counts(root: Case, call: Call, usual: Values, label: str, row: tuple[slice 
     return False
 
 
-def _keeps_one_row(root: Case, name: str) -> bool:
-    """Of two rows that are given one index, only one counts. A reference has the last word on that."""
+def _counted(root: Case, call: Call, label: str, rows: list[tuple[slice | int, ...]]) -> list[bool]:
+    usual = _run(root, call)
+    return [_counts(root, call, usual, label, row) for row in rows]
+
+
+def _overwritten_rows(root: Case, name: str) -> list[tuple[str, int]]:
+    """The inputs, each with an axis, of which two rows count until they are given one index.
+
+    Then the same one is lost whichever index they share, unlike in a gather. A reference has the last word.
+    """
     call = root.call.dense()
     index = call.tensors[name]
     first = (0,) * (index.dim() - 1)
-    top = int(index[first].argmax())  # the others may be padding
-    index[first][top - 1] = index[first][top]
-    with contextlib.suppress(OpError, Skip):
-        usual = _run(root, call)
-        for label in (label for label in root.floats if label not in root.eager.written):
-            shape = call.tensors[label].shape
-            for axis in range(len(shape) if shape.numel() else 0):
-                if shape[axis : axis + index.dim()] == index.shape:
-                    rows = ((slice(None),) * axis + first + (at,) for at in (top - 1, top))
-                    if sum(_counts(root, call, usual, label, row) for row in rows) == 1:
-                        return True
-    return False
+    pair = index[first].topk(2).indices.tolist()  # the smaller ones may be padding
+    colliding = [call.copy(), call.copy()]
+    for each, kept in zip(colliding, pair, strict=True):
+        each.tensors[name][first][pair] = index[first][kept]
+    found = []
+    for label in (label for label in root.floats if label not in root.eager.written):
+        shape = call.tensors[label].shape
+        for axis in range(len(shape) if shape.numel() else 0):
+            if shape[axis : axis + index.dim()] != index.shape:
+                continue
+            rows = [(slice(None),) * axis + first + (at,) for at in pair]
+            with contextlib.suppress(OpError, Skip):
+                left = _counted(root, colliding[0], label, rows)
+                if (
+                    sum(left) == 1
+                    and left == _counted(root, colliding[1], label, rows)
+                    and all(_counted(root, call, label, rows))
+                ):
+                    found.append((label, axis))
+    return found
+
+
+def _collisions(case: Case) -> Iterator[tuple[str, str, int]]:
+    root = case.root
+    for name in repeated_indices(case):
+        for label, axis in root.once(("overwritten", name), functools.partial(_overwritten_rows, root, name)):
+            yield name, label, axis
 
 
 def writes_collide(case: Case) -> bool:
-    root = case.root
-    return any(
-        root.once(("keeps one row", name), functools.partial(_keeps_one_row, root, name))
-        for name in repeated_indices(case)
-    )
+    return any(_collisions(case))
+
+
+def with_equal_writes(case: Case) -> Case | None:
+    """The case with the same data in all rows that share an index, so that any of them may win."""
+    call = case.call.copy()
+    for name, label, axis in _collisions(case):
+        index, data = call.tensors[name], call.tensors.get(label)
+        if data is None or data.shape[axis : axis + index.dim()] != index.shape or 0 in data.stride():
+            return None
+        ordered, places = index.flatten().sort()
+        leaders = places[torch.searchsorted(ordered, index.flatten().contiguous())].to(data.device)
+        rows = data.detach().flatten(axis, axis + index.dim() - 1)
+        data.detach().copy_(rows.index_select(axis, leaders).view(data.shape))
+    settled = Case(case.op, case.variation)
+    vars(settled)["call"] = call
+    return None if settled.refusal else settled

@@ -262,15 +262,18 @@ class Comparison:
         )
 
     def _ties(self, indices: Tensor) -> Tensor:
-        """Where the values that come with these indices tie. No nudge parts an underflow or an empty sum."""
+        """Where the sorted values that come with these indices tie. No nudge parts an underflow."""
         tied = torch.zeros_like(indices, dtype=torch.bool)
-        for values in self._expected.values():
-            if is_plain(values) and is_inexact(values) and values.shape == indices.shape:
-                tied |= values.cpu() == 0
-                if values.dim():
-                    equal = (values[..., 1:] == values[..., :-1]).cpu()
-                    tied[..., 1:] |= equal
-                    tied[..., :-1] |= equal
+        for values in self._expected.values() if indices.dim() else ():
+            if not (is_plain(values) and values.is_floating_point() and values.shape == indices.shape):
+                continue
+            ranked = values.cpu().double()
+            steps = ranked.diff()
+            # Otherwise neighbours are separate results, as in pooling, and not one ranking.
+            if (steps <= 0).all() or (steps >= 0).all():
+                tied |= ranked == 0
+                tied[..., 1:] |= steps == 0
+                tied[..., :-1] |= steps == 0
         return tied
 
     @staticmethod

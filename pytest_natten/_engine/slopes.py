@@ -46,7 +46,8 @@ class Slope:
             noise(self._x, "direction", label, draw), known.structure if known else None, self._x
         )
         padding = call.arguments.get("padding_idx")
-        if type(padding) is int and direction.dim() == 2 and -len(direction) <= padding < len(direction):
+        is_table = direction.dim() == 2 and label == next(iter(case.floats), None)
+        if type(padding) is int and is_table and -len(direction) <= padding < len(direction):
             direction[padding] = 0  # an embedding gives that row no gradient, on purpose
         self.direction = direction * scale
         self._itemsize = min(tensor.dtype.to_real().itemsize for tensor in (self._x, *weights.values()))

@@ -20,7 +20,7 @@ from ..reports.repro import script_path, write_repro
 from . import planner
 from .backward import differentiable
 from .case import Case
-from .collisions import writes_collide
+from .collisions import with_equal_writes, writes_collide
 from .errors import Fatal, OpError, Skip, is_aliasing_error, summarize
 from .isolation import Death
 from .op import Op
@@ -122,7 +122,7 @@ class CheckRun:
             return mismatch
         if not self._check.name.startswith(_COMPARING):
             return mismatch
-        if case.variation.changes and writes_collide(case):
+        if case.variation.changes and writes_collide(case) and not self._fails_either_way(case, mismatch):
             raise Skip("the op writes twice to one index, and either write may win")
         culprit = memory.culprit(case)
         if not culprit and mismatch.other_inputs and (other := case.with_other_values()):
@@ -134,6 +134,13 @@ class CheckRun:
         if culprit:
             mismatch.cause, mismatch.fix = "The result holds stray memory on this input.", f"See {culprit}."
         return mismatch
+
+    def _fails_either_way(self, case: Case, mismatch: Mismatch) -> bool:
+        """Finite differences part equal rows again, and other inputs have collisions of their own."""
+        if self._check.name.startswith("grad.") or mismatch.other_inputs:
+            return False
+        settled = with_equal_writes(case)
+        return settled is not None and self._check.function(settled) is not None
 
     def _variations(self, root: Case) -> list[Variation]:
         try:

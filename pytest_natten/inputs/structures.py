@@ -8,6 +8,7 @@ from torch import Tensor
 MATRICES = ("symmetric", "lower", "upper", "orthogonal")
 _CHANNELS = " along axis 1"
 _SORTED_NAMES = re.compile(r"edges|boundar|sorted|bins|knots|thresholds|quantiles")
+_BOX_NAMES = re.compile(r"box|(^|_)(roi|det|rect)s?($|_)|anchor|proposal")
 _BOX_COLUMNS = {"boxes": 4, "indexed boxes": 5}  # x1, y1, x2, y2, perhaps after the number of an image
 
 
@@ -50,7 +51,7 @@ def structure_of(x: Tensor, label: str) -> str | None:
         return found
     if x.is_complex():
         return "phases" if _all_ones(x.abs(), tolerance) else None
-    if found := _normalisation(x, tolerance) or _box_structure(x):
+    if found := _normalisation(x, tolerance) or (_box_structure(x) if _BOX_NAMES.search(label) else None):
         return found
     if x.dim() > 2 and x.shape[1] > 1 and (found := _normalisation(x.transpose(1, -1), tolerance)):
         return found + _CHANNELS

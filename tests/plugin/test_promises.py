@@ -37,7 +37,6 @@ STRUCTURED = {
     "log-probabilities": (lambda x: x.exp(), lambda x: x.softmax(1), [randn(3, 6).log_softmax(1)]),
     "rotations": (lambda r: r.mT, torch.linalg.inv, [torch.linalg.qr(randn(2, 3, 3)).Q]),
     "phases": (lambda z: z.conj() * 1, torch.reciprocal, [torch.polar(torch.ones(3, 4), randn(3, 4))]),
-    "boxes": (lambda b: b[:, 2:] - b[:, :2], lambda b: (b.view(-1, 2, 2).diff(dim=1)[:, 0]).abs(), [BOXES]),
     "channels": (soft_loss, soft_loss_reference, [randn(2, 4, 6), randn(2, 4, 6).softmax(1)]),
     "one-hot rows": (soft_loss, soft_loss_reference, [randn(3, 4), torch.eye(4)[[2, 0, 2]]]),
 }
@@ -46,10 +45,23 @@ STRUCTURED = {
 @pytest.mark.parametrize("name", STRUCTURED)
 def test_structure_is_kept(name):
     function, reference, args = STRUCTURED[name]
-    shapes = "n 4" if name == "boxes" else None
-    assert not failures(
-        ["reference"], in_double(function), *args, reference=in_double(reference), shapes=shapes
-    )
+    assert not failures(["reference"], in_double(function), *args, reference=in_double(reference))
+
+
+def test_corners_stay_in_order_only_in_what_is_named_a_box():
+    def reference(boxes):
+        return (boxes[:, 2:] - boxes[:, :2]).abs()
+
+    options = {"reference": reference, "shapes": "n 4"}
+    assert not failures(["reference"], lambda boxes: boxes[:, 2:] - boxes[:, :2], BOXES, **options)
+    assert failures(["reference"], lambda x: x[:, 2:] - x[:, :2], BOXES, **options)
+
+
+def test_a_ramp_is_not_taken_for_boxes_with_an_image_column():
+    def no_gradient_in_column_0(x):
+        return torch.cat([x[:, :1].detach(), x[:, 1:]], 1).sin()
+
+    assert failures(["grad.values"], no_gradient_in_column_0, torch.arange(10.0).view(2, 5))
 
 
 def test_a_backward_need_only_hold_within_the_structure():
@@ -132,6 +144,22 @@ def test_either_of_two_writes_to_one_index_may_win():
     assert "index repeats an index" in found["reference.values"]
 
 
+def test_colliding_writes_do_not_excuse_another_fault():
+    def drops_a_tail(x, index):
+        return scatter(x, index) * (len(x) <= 8)
+
+    args = randn(5, 4), torch.tensor([7, 0, 2, 9, 3])
+    assert failures(["reference"], drops_a_tail, *args, reference=scatter, shapes="n d, n")
+
+
+def test_a_gather_is_not_taken_for_colliding_writes():
+    def assigning(x, index):
+        last = (index[:, None] == index).triu(1).any(1).logical_not()
+        return with_gradient_of(x[index] * last[:, None], x[index])
+
+    assert failures(["grad.values"], assigning, randn(5, 4), torch.arange(5), shapes="n d, m")
+
+
 def test_a_permutation_stays_one_beside_a_longer_axis():
     def shuffle(x, order):
         return x.new_empty(x.shape).index_put_((order,), x)
@@ -166,6 +194,14 @@ def test_ties_may_be_broken_either_way():
         randn(24, 6),
         reference=lambda x: (x.softmax(1).topk(2)[0], x.argsort()[:, :2]),
     )
+
+
+def test_a_zero_beside_a_wrong_count_is_no_tie():
+    def positive_part(x, least=0):
+        return x.relu().double().sum(1), (x > 0).sum(1).clamp(min=least)
+
+    x = torch.tensor([[1.0, 2, -1], [-1, -2, -3], [3, -1, 2], [-2, 1, -1]])
+    assert failures(["reference"], lambda x: positive_part(x, 1), x, reference=lambda x: positive_part(x))
 
 
 def test_the_padding_row_of_an_embedding_needs_no_gradient():
