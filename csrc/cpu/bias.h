@@ -18,7 +18,7 @@ struct TableEntries {
 
   NATTEN_INLINE bool present() const { return corner; }
   NATTEN_INLINE T* of(const KeyRun& run) const {
-    return corner + (row_offsets[run.row] + run.x * kLanes<T> - origins[run.lane / kLanes<T>]);
+    return corner + (row_offsets[run.row] + int64_t(run.x) * kLanes<T> - origins[run.lane / kLanes<T>]);
   }
 };
 
@@ -40,8 +40,6 @@ class RelativeTable {
     slots = std::max<int64_t>(1, std::min({kKeptBytes / int64_t(sizeof(T)) / size, kept_heads, kMaxSlots}));
     data = tables = kept_heads ? arena.take<T>(size * slots) : nullptr;
   }
-
-  bool present() const { return data; }
 
   // Valid until the next call.
   NATTEN_INLINE TableEntries<T> over(const Chunk& chunk) {

@@ -64,7 +64,7 @@ struct DotOperands {
   PrefetchQueue& prefetch;
 };
 
-// Undoes the zip of a folded tile, for its even or odd columns.
+// Undoes the zip of a folded vector, for its even or odd columns.
 template <typename T, int Parity>
 struct Unzip {
   static constexpr int source(int lane) {
@@ -76,7 +76,7 @@ struct Unzip {
   }
 };
 
-// How many keys at its edge of a chunk only one half of a folded tile is given.
+// How many keys at its edge of a chunk only one half of a folded vector is given.
 constexpr int kSoloKeys = 2;
 enum class Solo { none, left, right };
 

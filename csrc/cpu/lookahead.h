@@ -16,7 +16,7 @@ class Lookahead {
   PrefetchQueue queue;
 
   // Each tile uses its own rows of `per_query`, its new keys of `read` and its finished keys of `written`.
-  // Null tensors are left out.
+  // Null tensors are left out, and at most 8 may remain.
   Lookahead(const Plan& plan, Tensors per_query, Tensors read, Tensors written)
       : queue(std::max(plan.problem.dim, plan.problem.value_dim) * element_bytes(plan.problem.dtype)),
         plan(plan) {

@@ -1,7 +1,7 @@
 // Cuts a problem into tiles of queries, and groups the tiles into blocks: one task each.
 //
 // Results depend on the tiles, which follow from the problem alone. They do not depend on the
-// blocks, which also follow from the number of threads.
+// blocks, which also follow from the number of threads. Only a bias gradient does, so it fixes them.
 #pragma once
 
 #include <array>
@@ -138,7 +138,7 @@ struct Plan {
   }
 
   // Smaller blocks fit the cache and balance the threads; larger ones share fewer keys.
-  void split(int64_t threads, int64_t key_bytes, bool for_any_threads) {
+  void split(int64_t workers, int64_t key_bytes, bool fixed_blocks) {
     // What a task holds should fit a level 2 cache, and all heads of a block the translation buffer.
     constexpr double kCacheBytes = 448 << 10, kPagedBytes = 2 << 20;
     // Cuts the axis along which a block is the most windows long, if that is above `min_windows`.
@@ -158,22 +158,22 @@ struct Plan {
            token_bytes * block_side(0) * block_side(1) * block_side(2) > kPagedBytes && cut({1}, 8))
       continue;
     // Then for the threads: finely where that costs little.
-    while (for_any_threads && tasks() < 128 && cut({1, 0, 2}, tasks() < 16 ? 5 : 12)) continue;
-    while (threads > 1 && tasks() < 8 * threads && cut({1, 0, 2}, 8)) continue;
-    if (threads > 1) balance(threads);
+    while (fixed_blocks && tasks() < 128 && cut({1, 0, 2}, tasks() < 16 ? 5 : 12)) continue;
+    while (workers > 1 && tasks() < 8 * workers && cut({1, 0, 2}, 8)) continue;
+    if (workers > 1) balance(workers);
   }
 
   // With only a few tasks for each thread, cuts on for as long as that may end the last one sooner.
-  void balance(int64_t threads) {
+  void balance(int64_t workers) {
     Blocks best = blocks;
-    for (double soonest = duration(threads); tasks() < 4 * threads;) {
+    for (double soonest = duration(workers); tasks() < 4 * workers;) {
       const Blocks before = blocks;
       Blocks chosen = before;
       double shortest = std::numeric_limits<double>::infinity();
       for (int axis : {1, 0, 2}) {
         if (before[axis] == tiles(axis)) continue;
         blocks = before, add_blocks(axis);
-        if (const double time = duration(threads); time < shortest) shortest = time, chosen = blocks;
+        if (const double time = duration(workers); time < shortest) shortest = time, chosen = blocks;
       }
       if (chosen == before) break;
       blocks = chosen;
@@ -183,9 +183,9 @@ struct Plan {
   }
 
   // In queries. Each cut edge of a block costs a part of the keys that its windows overhang.
-  double duration(int64_t threads) const {
+  double duration(int64_t workers) const {
     const double overhang_cost = writes == Writes::per_key ? 0.2 : 0.05;
-    double time = ceil_div(tasks(), threads);
+    double time = ceil_div(tasks(), workers);
     for (int axis = 0; axis < 3; ++axis) {
       const int64_t edges = std::min<int64_t>(blocks[axis] - 1, 2);
       time *= block_side(axis) + overhang_cost * edges * problem.axes[axis].kernel;

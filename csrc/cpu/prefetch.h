@@ -37,7 +37,7 @@ class PrefetchQueue {
   // `offsets` is padded to whole vectors. Pieces that do not fit are dropped.
   NATTEN_INLINE void push(const char* corner, const int64_t* offsets, int64_t count) {
     uint64_t* const to = tail;
-    if (to + count > pieces + kCapacity) return;
+    if (count > pieces + kCapacity - to) return;
     for (int64_t i = 0; i < count; i += kLanes<uint64_t>)
       store(to + i, (Vec<uint64_t>)load(offsets + i) + reinterpret_cast<uintptr_t>(corner));
     tail = to + count;

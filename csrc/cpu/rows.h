@@ -162,10 +162,10 @@ NATTEN_NOINLINE void write_rows_as(const RowFormat& format, const Target& tensor
       return splat(factors);
     }
   };
-  const auto take = [](T* place) {
+  const auto take = [](T* place, Vec<T> factor) {
     const Vec<T> value = load(place);
     if constexpr (Clears) store(place, Vec<T>{});
-    return value;
+    return fma(value, factor, Vec<T>{});  // the sign of a zero sum may depend on the blocks; this drops it
   };
   codec.for_each_burst(
       [&](auto count, int64_t vector) {
@@ -175,12 +175,12 @@ NATTEN_NOINLINE void write_rows_as(const RowFormat& format, const Target& tensor
           NATTEN_UNROLL
           for (int v = 0; v < decltype(count)::value; ++v)
             Codec::write(row + (vector + v) * codec.kStepBytes,
-                         take(column + i * kPanel<T> + v * kLanes<T>) * factor);
+                         take(column + i * kPanel<T> + v * kLanes<T>, factor));
         });
       },
       [&](int64_t vector) {
         rows.for_each([&](int64_t i, char* row) {
-          codec.write_slowly(row, vector, take(from.at(i, vector * kLanes<T>)) * factor_of(i));
+          codec.write_slowly(row, vector, take(from.at(i, vector * kLanes<T>), factor_of(i)));
         });
       });
 }

@@ -24,6 +24,8 @@ NATTEN_INLINE void copy_run(T* to, const T* from, int64_t count) {
   move(count - Piece);
 }
 
+static_assert(kChunkKeys % kLanes<float> == 0, "weights are transposed in whole squares");
+
 // Between an array [lane][key] and one in the layout of a chunk's weights.
 template <bool ToChunk, typename T>
 NATTEN_NOINLINE void transpose_weights(const Chunk& chunk, const T* from, T* to) {

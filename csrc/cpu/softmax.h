@@ -78,6 +78,7 @@ NATTEN_INLINE Vec<T> weigh_logits(const Chunk& chunk, int lane, T* logits, Shift
     exponentiate<T, Arguments>(some);
     NATTEN_UNROLL
     for (int i = 0; i < kTogether; ++i) store(place + i * kLanes<T>, some[i]);
+    static_assert(kTogether == 4);
     sum += (some[0] + some[1]) + (some[2] + some[3]);
   }
   return sum;

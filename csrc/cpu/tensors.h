@@ -101,7 +101,7 @@ class Tokens {
     return read_rows(format, rows(task, box), to);
   }
 
-  // Rows past the edge of the map become zero.
+  // The rows of absent queries become zero.
   template <typename T>
   NATTEN_INLINE bool read_tile(const Tile& tile, const Matrix<T>& to) const {
     clear_absent(tile, to);
@@ -119,7 +119,7 @@ class Tokens {
     write_rows(format, rows(tile), from, factors);
   }
 
-  // For a tensor with one T per token. Lanes past the edge of the map, or of an absent tensor, get zero.
+  // For a tensor with one T per token. Absent queries get zero, as do all if the tensor is absent.
   template <typename T>
   void read_scalars(const Tile& tile, T* to) const {
     for (int lane = tile.used.begin; lane < tile.used.end; lane += kLanes<T>)

@@ -1,6 +1,6 @@
 // A tile of neighbouring queries, one per vector lane, and the chunks of keys that it meets.
 //
-// All of this is scalar code, which the processor runs while the products keep its vector units busy.
+// What the products need to know is worked out here as small tables, so that their own loops stay short.
 #pragma once
 
 #include "plan.h"
@@ -131,7 +131,7 @@ class Chunk {
   }
 
   // The consecutive rows that a lane's bundle attends to. Elsewhere in arrays over the chunk, those
-  // lanes are neither written nor read.
+  // lanes hold nothing of use.
   template <typename T>
   NATTEN_INLINE Span reach(int lane) const {
     const Span ys = seen<kBundle<T>>(1, lane & -kBundle<T>);

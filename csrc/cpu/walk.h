@@ -35,7 +35,7 @@ class Walk {
   NATTEN_INLINE bool meets_keys() const { return turn == 0 && !new_keys.empty(); }
   NATTEN_INLINE bool finishes_keys() const { return turn == sharing - 1 && !finished_keys.empty(); }
 
-  // Whether the tile starts a row of tiles along y for its head.
+  // Whether the tile is the first of its head at this y.
   NATTEN_INLINE bool starts_band() const { return moved == 3; }
 
   NATTEN_INLINE void place(Tile& tile) const {
