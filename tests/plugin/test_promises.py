@@ -61,7 +61,7 @@ def test_a_ramp_is_not_taken_for_boxes_with_an_image_column():
     def no_gradient_in_column_0(x):
         return torch.cat([x[:, :1].detach(), x[:, 1:]], 1).sin()
 
-    assert failures(["grad.values"], no_gradient_in_column_0, torch.arange(10.0).view(2, 5))
+    assert failures(["grad.values"], no_gradient_in_column_0, torch.arange(10.0).view(2, 5), shapes="n 5")
 
 
 def test_a_backward_need_only_hold_within_the_structure():
@@ -201,7 +201,8 @@ def test_a_zero_beside_a_wrong_count_is_no_tie():
         return x.relu().double().sum(1), (x > 0).sum(1).clamp(min=least)
 
     x = torch.tensor([[1.0, 2, -1], [-1, -2, -3], [3, -1, 2], [-2, 1, -1]])
-    assert failures(["reference"], lambda x: positive_part(x, 1), x, reference=lambda x: positive_part(x))
+    options = {"reference": lambda x: positive_part(x), "shapes": "4 3"}
+    assert failures(["reference"], lambda x: positive_part(x, 1), x, **options)
 
 
 def test_the_padding_row_of_an_embedding_needs_no_gradient():
