@@ -92,7 +92,9 @@ def with_structure(x: Tensor, structure: str | None, magnitude: float) -> Tensor
             return x.sort().values
         case "orthogonal":
             q = torch.linalg.qr(x).Q
-            q[..., 0] *= q.det().sign()[..., None]  # a rotation suits an op that wants either
+            # A rotation suits an op that wants either. One at a time: see "batched LU" in docs/detection.md.
+            signs = torch.stack([each.det().sign() for each in q.reshape(-1, *q.shape[-2:])])
+            q[..., 0] *= signs.view(*q.shape[:-2], 1)
             return q
         case "boxes" | "indexed boxes":
             corners = x[..., -4:].unflatten(-1, (2, 2)).sort(-2).values.flatten(-2)

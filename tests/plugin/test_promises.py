@@ -35,7 +35,7 @@ BOXES = torch.tensor([[1.0, 2, 5, 9], [3, 0, 4, 7], [6, 6, 8, 7.5]])
 STRUCTURED = {
     "unit vectors": (lambda x: x, lambda x: F.normalize(x), [F.normalize(randn(5, 4))]),
     "log-probabilities": (lambda x: x.exp(), lambda x: x.softmax(1), [randn(3, 6).log_softmax(1)]),
-    "rotations": (lambda r: r.mT, torch.linalg.inv, [torch.linalg.qr(randn(2, 3, 3)).Q]),
+    "rotations": (lambda r: r, lambda r: r @ r.mT @ r, [torch.linalg.qr(randn(2, 3, 3)).Q]),
     "phases": (lambda z: z.conj() * 1, torch.reciprocal, [torch.polar(torch.ones(3, 4), randn(3, 4))]),
     "channels": (soft_loss, soft_loss_reference, [randn(2, 4, 6), randn(2, 4, 6).softmax(1)]),
     "one-hot rows": (soft_loss, soft_loss_reference, [randn(3, 4), torch.eye(4)[[2, 0, 2]]]),
