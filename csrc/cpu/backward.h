@@ -27,10 +27,9 @@ class Backward {
   Backward(const BackwardParams& params, const Plan& plan, Arena& arena)
       : forward(params.forward),
         problem(forward.problem),
-        plan(plan),
         tile(plan.shape),
         chunk(tile),
-        lookahead(plan, {&query, &grad_output, &output, &grad_query}, {&key, &value},
+        lookahead(plan, {&logsumexp, &query, &grad_output, &output, &grad_query}, {&key, &value},
                   {&grad_key, &grad_value}),
         query(forward.query, problem.dtype, problem.dim, plan),
         key(forward.key, problem.dtype, problem.dim, plan),
@@ -45,8 +44,8 @@ class Backward {
         logits(arena, plan, problem.dim, T(forward.scale)),
         grad_weights(arena, plan, problem.value_dim, 1),
         keys(logits.plain_keys(arena, plan, problem.dim)),
-        grad_keys(allocate_matrix<T>(arena, plan.layout.rows, problem.dim)),
-        grad_values(allocate_matrix<T>(arena, plan.layout.rows, problem.value_dim)),
+        grad_keys(arena, plan, problem.dim),
+        grad_values(arena, plan, problem.value_dim),
         queries(logits.plain_rows(arena, problem.dim)),
         grad_outputs(grad_weights.plain_rows(arena, problem.value_dim)),
         outputs(allocate_matrix<T>(arena, tile.queries, problem.value_dim)),
@@ -59,8 +58,7 @@ class Backward {
   void run(const Task& task, const Task& next, double* bias_sums = nullptr) {
     for (Tokens* tensor : {&key, &value, &grad_key, &grad_value}) tensor->select(task, task.kv_head);
     finite_keys = true;
-    if (!std::exchange(cleared, true))
-      for (const Matrix<T>* sums : {&grad_keys, &grad_values}) sums->clear(0, plan.layout.rows);
+    grad_keys.start(task), grad_values.start(task);
     lookahead.for_each_tile(task, next, tile, [&](const Walk& walk) {
       if (walk.starts_band()) {
         for (Tokens* tensor : {&query, &output, &logsumexp, &grad_output, &grad_logsumexp, &grad_query})
@@ -77,17 +75,17 @@ class Backward {
  private:
   const ForwardParams& forward;
   const Problem& problem;
-  const Plan& plan;
   Tile tile;
   Chunk chunk;
   Lookahead lookahead;
   Tokens query, key, value, output, logsumexp, grad_output, grad_logsumexp, grad_query, grad_key, grad_value;
   DotProducts<T> logits, grad_weights;
-  const Matrix<T> keys, grad_keys, grad_values;                  // a row per key of the task
+  const Matrix<T> keys;
+  KeySums<T> grad_keys, grad_values;
   const Matrix<T> queries, grad_outputs, outputs, grad_queries;  // a row per lane
   RelativeTable<T> bias, grad_bias;
   T *const weights, *const grad_logits;
-  bool finite_keys = true, cleared = false;
+  bool finite_keys = true;
   // Per lane: the logsumexp, and what the softmax's derivative takes from each weight's gradient.
   alignas(64) T shift[kMaxQueries], baseline[kMaxQueries];
 
@@ -103,7 +101,7 @@ class Backward {
     if (new_keys) finite_keys &= logits.read_keys(key, task, walk.new_keys, &keys);
     PrefetchQueue& prefetch = lookahead.queue;
     chunk.for_each(task, own ? tile.keys : tile.keys & task.own, [&] {
-      logits.compute(chunk, weights, ToLogits<T, true>{bias.over(chunk), shift}, prefetch);
+      logits.compute(chunk, weights, ToLogits<T, PerLane::subtracted>{bias.over(chunk), shift}, prefetch);
       weigh();
       if (chunk.first) {
         finite_grads = grad_weights.read_tile(grad_output, tile, &grad_outputs);
@@ -113,18 +111,19 @@ class Backward {
       const ToLogitGradients<T> finish = {own ? grad_bias.over(chunk) : TableEntries<T>(), weights, baseline};
       grad_weights.compute(chunk, grad_logits, finish, prefetch);
       const AttendedRows own_keys(chunk, chunk.box & task.own);
-      scatter(chunk, own_keys, weights, grad_outputs, finite_grads, grad_values, prefetch);
-      if (chunk.last && finished_keys) grad_value.drain_keys(task, walk.finished_keys, grad_values, T(1));
+      scatter(chunk, own_keys, weights, grad_outputs, finite_grads, grad_values.matrix, prefetch);
+      if (chunk.last && finished_keys) grad_values.drain(task, walk.finished_keys, grad_value, T(1));
       if (own) gather(chunk, grad_logits, keys, finite_keys, grad_queries, prefetch);
       if (own && chunk.last) grad_query.write_tile(tile, grad_queries, T(forward.scale));
-      scatter(chunk, own_keys, grad_logits, queries, finite_queries, grad_keys, prefetch);
+      scatter(chunk, own_keys, grad_logits, queries, finite_queries, grad_keys.matrix, prefetch);
     });
-    if (finished_keys) grad_key.drain_keys(task, walk.finished_keys, grad_keys, T(forward.scale));
+    if (finished_keys) grad_keys.drain(task, walk.finished_keys, grad_key, T(forward.scale));
   }
 
   NATTEN_NOINLINE void weigh() {
     for (int lane = tile.used.begin; lane < tile.used.end; lane += kLanes<T>)
-      weigh_logits<Exponents::any>(chunk, lane, weights, [](Vec<T> logit) { return logit; }, lookahead.queue);
+      weigh_logits<Exponents::any>(
+          chunk, lane, weights, [](Vec<T> logit) { return logit; }, lookahead.queue);
   }
 
   // output . grad_output - grad_logsumexp

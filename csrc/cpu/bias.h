@@ -151,14 +151,18 @@ class BiasSums {
   template <typename Visit>
   void run_job(int64_t job, Visit visit) const {
     const Problem& problem = plan.problem;
-    const int64_t part = job % parts, kv_head = job / parts, per_map = plan.tasks_per_map();
-    const int64_t per_kv_head = problem.heads / problem.kv_heads * volume;
+    // As with tasks, the heads are neighbours.
+    const int64_t part = job / problem.kv_heads, kv_head = job % problem.kv_heads;
+    const int64_t per_kv_head = plan.sharing * volume;
     double* partial = sums + part * problem.heads * volume;
     std::fill_n(partial + kv_head * per_kv_head, per_kv_head, 0.0);
-    const Range tasks = Range{0, problem.batch * per_map}.part(part, parts);
-    for (int64_t i = tasks.begin; i < tasks.end; ++i) {
-      const Task task = task_of(kv_head, i);
-      if (!task.own.empty()) visit(task, task_of(kv_head, i + 1), partial);
+    const Range tasks = Range{0, problem.batch * plan.tasks_per_map()}.part(part, parts);
+    Task next = task_of(kv_head, tasks.begin);
+    for (int64_t i = tasks.begin + 1; i <= tasks.end; ++i) {
+      const bool other_head = i == tasks.end && kv_head + 1 < problem.kv_heads;
+      const Task task = next;
+      next = other_head ? task_of(kv_head + 1, tasks.begin) : task_of(i == tasks.end ? 0 : kv_head, i);
+      if (!task.own.empty()) visit(task, next, partial);
     }
   }
 

@@ -24,7 +24,7 @@ class Forward {
         problem(params.problem),
         tile(plan.shape),
         chunk(tile),
-        lookahead(plan, {&query, &output}, {&key, &value}, {}),
+        lookahead(plan, {&query, &output, &logsumexp}, {&key, &value}, {}),
         query(params.query, problem.dtype, problem.dim, plan),
         key(params.key, problem.dtype, problem.dim, plan),
         value(params.value, problem.dtype, problem.value_dim, plan),
@@ -76,7 +76,8 @@ class Forward {
     logits.read_tile(query, tile);
     if (new_keys) logits.read_keys(key, task, walk.new_keys);
     chunk.for_each(task, tile.keys, [&] {
-      logits.compute(chunk, weights, ToLogits<T, false>{bias.over(chunk), largest}, lookahead.queue);
+      logits.compute(chunk, weights, ToLogits<T, PerLane::largest>{bias.over(chunk), largest},
+                     lookahead.queue);
       weigh();
       if (chunk.first && new_keys) finite_values &= value.read_keys(task, walk.new_keys, values);
       if (chunk.last) finish_softmax();

@@ -23,9 +23,11 @@ void run_tasks(const Params& params, Arena& workspace) {
   if (!workspace.fits()) return;
   ResultPages pages;
   Worker::list_results(params, pages);
-  const auto job = [&](Worker& worker, int64_t index) {
-    const Task task = plan.task(index);
-    if (!task.own.empty()) worker.run(task, plan.task(index + 1));
+  // A thread usually goes on to the task that it has already built.
+  const auto job = [&, next = plan.task(0)](Worker& worker, int64_t index) mutable {
+    const Task task = next.index == index ? next : plan.task(index);
+    next = plan.task(index + 1);
+    if (!task.own.empty()) worker.run(task, next);
   };
   crew.run(plan.tasks(), pages, job, params, plan);
 }
@@ -61,10 +63,10 @@ struct Kernels {
     run_tasks<Scores<T>>(params, workspace);
   }
   static void gather(const UnfusedParams& params, Arena& workspace) {
-    run_tasks<WeightedSum<T, Writes::per_query>>(params, workspace);
+    run_tasks<Gather<T>>(params, workspace);
   }
   static void scatter(const UnfusedParams& params, Arena& workspace) {
-    run_tasks<WeightedSum<T, Writes::per_key>>(params, workspace);
+    run_tasks<Scatter<T>>(params, workspace);
   }
   static void bias_gradient(const UnfusedParams& params, Arena& workspace) {
     run_tasks_summing_bias<T, BiasGradient<T>>(params, params.bias, workspace);

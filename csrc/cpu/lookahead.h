@@ -2,30 +2,32 @@
 // the hardware's own prefetching, and waiting for them would take a third of the time at small windows.
 #pragma once
 
-#include <initializer_list>
+#include <array>
 
 #include "tensors.h"
 #include "walk.h"
 
 namespace natten {
 
-using Tensors = std::initializer_list<const Tokens*>;
-
 class Lookahead {
+  template <size_t AtMost>
+  using Tensors = std::array<const Tokens*, AtMost>;
+
  public:
   PrefetchQueue queue;
 
   // Each tile uses its own rows of `per_query`, its new keys of `read` and its finished keys of `written`.
-  // Null tensors are left out, and at most 8 may remain.
-  Lookahead(const Plan& plan, Tensors per_query, Tensors read, Tensors written)
+  // Null tensors are left out.
+  Lookahead(const Plan& plan, Tensors<5> per_query, Tensors<2> read, Tensors<2> written)
       : queue(std::max(plan.problem.dim, plan.problem.value_dim) * element_bytes(plan.problem.dtype)),
         plan(plan) {
-    Stream *next = streams, **end = ends;
-    for (const Tensors& tensors : {per_query, read, written}) {
+    Stream* next = streams;
+    const auto append = [&](const auto& tensors) {
       for (const Tokens* tensor : tensors)
         if (tensor) next++->tensor = tensor;
-      *end++ = next;
-    }
+      return next;
+    };
+    ends[0] = append(per_query), ends[1] = append(read), ends[2] = append(written);
   }
 
   // Moves `tile` to each of a task's tiles, and calls visit(walk). `next` is the task that probably follows.
@@ -52,7 +54,7 @@ class Lookahead {
   };
 
   const Plan& plan;
-  Stream streams[8], *ends[3];
+  Stream streams[5 + 2 + 2], *ends[3];
   int64_t task_index = -1, head = -1;  // of the streams' groups
 
   NATTEN_NOINLINE void queue_rows(const Walk& walk) {
@@ -68,7 +70,7 @@ class Lookahead {
   }
 
   NATTEN_INLINE void queue_box(const Stream* stream, const Stream* end, const Box& box) {
-    const int (&sides)[3] = plan.shape.sides;
+    const int(&sides)[3] = plan.shape.sides;
     if (box[0].size() == sides[0] && box[1].size() == sides[1] && box[2].size() == sides[2]) {
       for (; stream != end; ++stream) stream->tensor->queue_tile(stream->group, box, queue);
     } else {

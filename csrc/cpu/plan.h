@@ -96,7 +96,7 @@ struct Plan {
     for (int axis = 2; axis >= 0; --axis) {
       const Line<int64_t> line = task.lines[axis] = line_of(problem.axes[axis], task.group[axis]);
       const int side = shape.sides[axis];
-      const int64_t count = (line.length + side - 1) >> __builtin_ctz(side);
+      const int64_t count = (line.length + side - 1) >> __builtin_ctz(side);  // spares a division
       const Range tiles = Range{0, count}.part(take(blocks[axis]), blocks[axis]);
       task.own[axis] = {tiles.begin * side, std::min(tiles.end * side, line.length)};
       task.keys[axis] = keys_of(line, task.own[axis]);

@@ -123,7 +123,10 @@ NATTEN_NOINLINE bool read_rows_as(const RowFormat& format, const Source& tensor,
   const RowCodec<T, Codec> codec{format};
   const Source rows = tensor;
   Vec<T> sums[4] = {};
-  const auto put = [&](T* place, Vec<T> value, Vec<T>& sum) { sum += value, store(place, value); };
+  const auto put = [&](T* place, Vec<T> value, Vec<T>& sum) {
+    value = in_register(value);
+    sum += value, store(place, value);
+  };
   codec.for_each_burst(
       [&](auto count, int64_t vector) {
         T* const column = to.at(0, vector * kLanes<T>);

@@ -7,12 +7,14 @@
 
 namespace natten {
 
-// Adds the bias and puts -inf outside the windows. With `Shifts`, it subtracts a number per lane, and
-// otherwise it raises that number to the largest logit.
-template <typename T, bool Shifts>
+// A number per lane: there is none, it is subtracted from the logits, or it is raised to the largest of them.
+enum class PerLane { none, subtracted, largest };
+
+// Adds the bias and puts -inf outside the windows.
+template <typename T, PerLane Number>
 struct ToLogits {
   TableEntries<T> bias;
-  T* per_lane;
+  T* per_lane = nullptr;
 
   template <int Keys>
   NATTEN_INLINE void operator()(const Chunk& chunk, const KeyRun& run, Vec<T> (&products)[Keys],
@@ -22,15 +24,15 @@ struct ToLogits {
       NATTEN_UNROLL
       for (int k = 0; k < Keys; ++k) products[k] += load(entries + k * kLanes<T>);
     }
-    Vec<T> number = load(per_lane + run.lane);
+    Vec<T> number = Number == PerLane::none ? Vec<T>{} : load(per_lane + run.lane);
     NATTEN_UNROLL
     for (int k = 0; k < Keys; ++k) {
-      const Vec<T> logit = Shifts ? products[k] - number : products[k];
+      const Vec<T> logit = Number == PerLane::subtracted ? products[k] - number : products[k];
       const Vec<T> kept = choose<T>(chunk.attending<T>(run, k), logit, splat(-kInfinity<T>));
       store(logits + k * kLanes<T>, kept);
-      if constexpr (!Shifts) number = larger(kept, number);
+      if constexpr (Number == PerLane::largest) number = larger(kept, number);
     }
-    if constexpr (!Shifts) store(per_lane + run.lane, number);
+    if constexpr (Number == PerLane::largest) store(per_lane + run.lane, number);
   }
 };
 

@@ -37,6 +37,30 @@ struct Accumulator {
     }
   }
 
+  // Adds a positive multiple of `Step` keys, and moves both pointers past them.
+  template <int Step>
+  NATTEN_INLINE void add_keys(const T*& weights, const T*& source, const T* end, int64_t panel_stride) {
+    do {
+      NATTEN_UNROLL
+      for (int key = 0; key < Step; ++key, weights += kLanes<T>, source += kPanel<T>)
+        add<false>(weights, source, panel_stride);
+    } while (source != end);
+  }
+
+  NATTEN_INLINE void add_to_row(int row, T weight, const T* source, int64_t panel_stride) {
+    NATTEN_UNROLL
+    for (int v = 0; v < Vectors; ++v)
+      sums[row][v] = multiply_add(splat(weight), load(source + offset(v, panel_stride)), sums[row][v]);
+  }
+
+  // Asks for the rows of a later resume(), which have usually left the level 1 cache.
+  static NATTEN_INLINE void prefetch(const T* rows, int64_t panel_stride) {
+    NATTEN_UNROLL
+    for (int i = 0; i < Rows * Vectors; ++i)
+      if (i % Vectors * kVectorBytes % PrefetchQueue::kLine == 0)
+        __builtin_prefetch(rows + i / Vectors * kPanel<T> + offset(i % Vectors, panel_stride));
+  }
+
   NATTEN_INLINE void save(T* rows, int64_t panel_stride) const {
     NATTEN_UNROLL
     for (int i = 0; i < Rows * Vectors; ++i)
@@ -68,7 +92,7 @@ template <typename T, int Vectors>
 NATTEN_NOINLINE void gather_slice(const SumOperands<T>& operands) {
   constexpr int kKeysPerPrefetch = 16;
   constexpr int kRows = kRegisters == 16 && Vectors == 4 ? 2 : kSummedQueries;
-  constexpr bool kTwice = kCanUnroll<kRows * Vectors>;
+  constexpr int kStep = kCanUnroll<kRows * Vectors> ? 2 : 1;
   const Chunk& chunk = operands.chunk;
   const int64_t row_size = chunk.width * kLanes<T>, key_panel = operands.key_panel;
   PrefetchQueue::Pace pace(operands.prefetch);
@@ -82,22 +106,29 @@ NATTEN_NOINLINE void gather_slice(const SumOperands<T>& operands) {
     const T* weights = operands.weights + place_of<T>(first * chunk.width + xs.begin, lane);
     const T* const first_key = operands.per_key + xs.begin * kPanel<T>;
     const uint32_t these = low_bits(kRows) << lane;
-    for (int64_t row = first; row != end; ++row, weights += row_size) {
-      if (!(chunk.row_lanes[row] & these)) continue;
-      const T *weight = weights, *source = first_key + chunk.first_row[row] * kPanel<T>;
-      const T* const last = source + xs.size() * kPanel<T>;
-      const auto add_key = [&] {
-        sums.template add<false>(weight, source, key_panel);
-        weight += kLanes<T>, source += kPanel<T>;
-      };
-      if (kTwice && xs.size() % 2) add_key();
-      while (source != last) {
+    // Two windows that are one key apart share all but the first key and the last.
+    const int shared = xs.size() - 2;
+    if (kRows == 2 && shared > 0 && shared % 2 == 0 && shared <= kKeysPerPrefetch && chunk.staggered(lane)) {
+      for (int64_t row = first; row != end; ++row, weights += row_size) {
+        if (!(chunk.row_lanes[row] & these)) continue;
+        const T *weight = weights, *source = first_key + chunk.first_row[row] * kPanel<T>;
         pace.step();
-        const T* const pause = source + std::min<int64_t>(last - source, kKeysPerPrefetch * kPanel<T>);
-        do {
-          add_key();
-          if constexpr (kTwice) add_key();
-        } while (source != pause);
+        sums.add_to_row(0, weight[0], source, key_panel);
+        weight += kLanes<T>, source += kPanel<T>;
+        sums.template add_keys<2>(weight, source, source + shared * kPanel<T>, key_panel);
+        sums.add_to_row(1, weight[1], source, key_panel);
+      }
+    } else {
+      for (int64_t row = first; row != end; ++row, weights += row_size) {
+        if (!(chunk.row_lanes[row] & these)) continue;
+        const T *weight = weights, *source = first_key + chunk.first_row[row] * kPanel<T>;
+        const T* const last = source + xs.size() * kPanel<T>;
+        if (xs.size() % kStep) sums.template add_keys<1>(weight, source, source + kPanel<T>, key_panel);
+        while (source != last) {
+          pace.step();
+          const T* const pause = source + std::min<int64_t>(last - source, kKeysPerPrefetch * kPanel<T>);
+          sums.template add_keys<kStep>(weight, source, pause, key_panel);
+        }
       }
     }
     sums.save(target, operands.query_panel);
@@ -156,6 +187,7 @@ NATTEN_NOINLINE void scatter_strip(const SumOperands<T>& operands, const Attende
     T* target = first_key + chunk.first_row[row] * kPanel<T>;
     Accumulator<T, Keys, Vectors> sums;
     sums.resume(target, key_panel);
+    if (row + 1 < part.rows.end) sums.prefetch(first_key + chunk.first_row[row + 1] * kPanel<T>, key_panel);
     do {
       const uint64_t lane = __builtin_ctzll(lanes);
       const T *weight = weights + kLanePlaces<T>.of[lane], *source = per_query + lane * kPanel<T>;

@@ -108,12 +108,6 @@ class Tokens {
     return read_rows(format, rows(tile), to);
   }
 
-  // Writes sums and leaves zeros in their place, while those rows are still in the cache.
-  template <typename T>
-  NATTEN_INLINE void drain_keys(const Task& task, const Box& box, const Matrix<T>& from, T factor) const {
-    write_rows<true>(format, rows(task, box), from, factor);
-  }
-
   template <typename T, typename Factors>
   NATTEN_INLINE void write_tile(const Tile& tile, const Matrix<T>& from, Factors factors) const {
     write_rows(format, rows(tile), from, factors);
@@ -141,6 +135,28 @@ class Tokens {
   int64_t step[3], lane_offsets[kMaxQueries], run_offsets[kRun];
 
   int64_t offset(int64_t z, int64_t y, int64_t x) const { return z * step[0] + y * step[1] + x * step[2]; }
+};
+
+// Running sums for a task's keys. Draining leaves zeros, so every task finds them all zero.
+template <typename T>
+class KeySums {
+ public:
+  const Matrix<T> matrix;
+
+  KeySums(Arena& arena, const Plan& plan, int64_t dim)
+      : matrix(allocate_matrix<T>(arena, plan.layout.rows, dim)) {}
+
+  void start(const Task& task) {
+    if (!std::exchange(cleared, true)) matrix.clear(0, task.layout.rows);
+  }
+
+  // Writes finished sums, while those rows are still in the cache.
+  NATTEN_INLINE void drain(const Task& task, const Box& box, const Tokens& to, T factor) const {
+    write_rows<true>(to.format, to.rows(task, box), matrix, factor);
+  }
+
+ private:
+  bool cleared = false;
 };
 
 template <typename T>

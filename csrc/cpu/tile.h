@@ -130,6 +130,12 @@ class Chunk {
     return {windows[axis][place[0]].begin, windows[axis][place[Count - 1]].end};
   }
 
+  // Whether a lane's window starts and ends one key before the next lane's, along x.
+  NATTEN_INLINE bool staggered(int lane) const {
+    const Span left = seen<1>(2, lane);
+    return seen<1>(2, lane + 1) == Span{left.begin + 1, left.end + 1};
+  }
+
   // The consecutive rows that a lane's bundle attends to. Elsewhere in arrays over the chunk, those
   // lanes hold nothing of use.
   template <typename T>

@@ -18,7 +18,6 @@ class Unfused {
 
  protected:
   const UnfusedParams& params;
-  const Plan& plan;
   Tile tile;
   Chunk chunk;
   Tokens per_query, per_key;
@@ -28,7 +27,6 @@ class Unfused {
 
   Unfused(const UnfusedParams& params, const Plan& plan, Arena& arena)
       : params(params),
-        plan(plan),
         tile(plan.shape),
         chunk(tile),
         per_query(params.per_query, params.problem.dtype, params.problem.dim, plan),
@@ -56,7 +54,6 @@ class Scores : public Unfused<T> {
       Base::weights;
   DotProducts<T> products;
   RelativeTable<T> bias;
-  T no_shift[kMaxQueries] = {};
 
  public:
   static void list_results(const UnfusedParams& params, ResultPages& pages) {
@@ -75,7 +72,7 @@ class Scores : public Unfused<T> {
       products.read_tile(per_query, tile);
       slots.start_writing(tile, T(params.masked_value));
       chunk.for_each(task, tile.keys, [&] {
-        products.compute(chunk, weights, ToLogits<T, true>{bias.over(chunk), no_shift}, lookahead.queue);
+        products.compute(chunk, weights, ToLogits<T, PerLane::none>{bias.over(chunk)}, lookahead.queue);
         slots.from_chunk(tile, chunk, weights);
       });
       slots.finish_writing(tile);
@@ -83,53 +80,64 @@ class Scores : public Unfused<T> {
   }
 };
 
-// Gathers into the queries or scatters into the keys.
-template <typename T, Writes Results>
-class WeightedSum : public Unfused<T, Results> {
-  using Base = Unfused<T, Results>;
+template <typename T>
+class Gather : public Unfused<T> {
+  using Base = Unfused<T>;
   using Base::tile, Base::chunk, Base::lookahead, Base::per_query, Base::per_key, Base::slots, Base::weights;
-  const Matrix<T> keys, queries;
-  bool cleared = false;
+  const Matrix<T> keys, sums;
 
  public:
   static void list_results(const UnfusedParams& params, ResultPages& pages) {
-    pages.add(Results == Writes::per_key ? params.per_key : params.per_query, params.problem,
-              params.problem.heads, params.problem.dim);
+    pages.add(params.per_query, params.problem, params.problem.heads, params.problem.dim);
   }
 
-  WeightedSum(const UnfusedParams& params, const Plan& plan, Arena& arena)
+  Gather(const UnfusedParams& params, const Plan& plan, Arena& arena)
       : Base(params, plan, arena),
         keys(allocate_matrix<T>(arena, plan.layout.rows, params.problem.dim)),
-        queries(allocate_matrix<T>(arena, plan.shape.queries, params.problem.dim)) {}
+        sums(allocate_matrix<T>(arena, plan.shape.queries, params.problem.dim)) {}
 
   void run(const Task& task, const Task& next) {
-    Results == Writes::per_key ? into_keys(task, next) : into_queries(task, next);
-  }
-
- private:
-  void into_queries(const Task& task, const Task& next) {
     bool finite = true;
     this->visit_tiles(task, next, [&](const Walk& walk) {
       if (walk.meets_keys()) finite &= per_key.read_keys(task, walk.new_keys, keys);
       slots.start_reading(tile);
       chunk.for_each(task, tile.keys, [&] {
         slots.to_chunk(tile, chunk, weights);
-        gather(chunk, weights, keys, finite, queries, lookahead.queue);
+        gather(chunk, weights, keys, finite, sums, lookahead.queue);
       });
-      per_query.write_tile(tile, queries, T(1));
+      per_query.write_tile(tile, sums, T(1));
     });
   }
+};
 
-  void into_keys(const Task& task, const Task& next) {
-    if (!std::exchange(cleared, true)) keys.clear(0, this->plan.layout.rows);
+template <typename T>
+class Scatter : public Unfused<T, Writes::per_key> {
+  using Base = Unfused<T, Writes::per_key>;
+  using Base::tile, Base::chunk, Base::lookahead, Base::per_query, Base::per_key, Base::slots, Base::weights;
+  KeySums<T> sums;
+  const Matrix<T> queries;
+
+ public:
+  static void list_results(const UnfusedParams& params, ResultPages& pages) {
+    pages.add(params.per_key, params.problem, params.problem.heads, params.problem.dim);
+  }
+
+  Scatter(const UnfusedParams& params, const Plan& plan, Arena& arena)
+      : Base(params, plan, arena),
+        sums(arena, plan, params.problem.dim),
+        queries(allocate_matrix<T>(arena, plan.shape.queries, params.problem.dim)) {}
+
+  void run(const Task& task, const Task& next) {
+    sums.start(task);
     this->visit_tiles(task, next, [&](const Walk& walk) {
       slots.start_reading(tile);
       const bool finite = per_query.read_tile(tile, queries);
       chunk.for_each(task, tile.keys & task.own, [&] {
         slots.to_chunk(tile, chunk, weights);
-        scatter(chunk, AttendedRows(chunk, chunk.box), weights, queries, finite, keys, lookahead.queue);
+        scatter(chunk, AttendedRows(chunk, chunk.box), weights, queries, finite, sums.matrix,
+                lookahead.queue);
       });
-      if (walk.finishes_keys()) per_key.drain_keys(task, walk.finished_keys, keys, T(1));
+      if (walk.finishes_keys()) sums.drain(task, walk.finished_keys, per_key, T(1));
     });
   }
 };

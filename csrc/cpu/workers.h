@@ -91,7 +91,7 @@ class Crew {
     cursors = workspace.take<Cursor>(threads);
   }
 
-  // Calls job(worker, index) once for each index.
+  // Calls job(worker, index) once for each index. Each thread calls its own copy of `job`.
   template <typename Job, typename... Arguments>
   void run(int64_t jobs, ResultPages& pages, Job job, const Arguments&... arguments) const {
     // Each thread goes through its own run of neighbouring jobs, then helps with the others' runs. A few
@@ -105,11 +105,12 @@ class Crew {
       pages.map_in();
       Arena arena(scratch + share * self, share);
       Worker worker(arguments..., arena);
+      Job own_job = job;
       for (int turn = 0; turn < runs; ++turn) {
         const int owner = (self + turn) % runs;
         const int64_t end = run_of(owner).end;
         for (int64_t index; cursors[owner].next < end && (index = cursors[owner].next++) < end;)
-          job(worker, index);
+          own_job(worker, index);
       }
     });
   }
