@@ -11,13 +11,18 @@ from natten._backends import select
 from natten._backends.interface import accumulation_dtype
 from natten._ops import decompositions
 from natten._ops.op import BIAS, HEADS_LAST, LOGSUMEXP, Op, Result
-from natten._ops.validation import Shape, check_backward, check_example, check_forward, describe
+from natten._ops.validation import Shape, check_backward, check_example, check_forward
 
 _WINDOW = "SymInt[] kernel_size_, SymInt[] dilation_, bool[] is_causal_, float? scale"
 
 
 def _pairs(query: Shape, kernel_size: Sequence[int]) -> int:
     return math.prod(query[:-1]) * math.prod(kernel_size)
+
+
+def _as(tensor: Tensor | None, dtype: torch.dtype) -> Any:
+    """`Tensor.to` takes microseconds even when it has nothing to do."""
+    return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
 
 
 class _FusedOp(Op):
@@ -74,7 +79,7 @@ class Forward(_FusedOp):
         )
         output, logsumexp = query.new_empty(*output_shape), query.new_empty(*logsumexp_shape, dtype=precise)
         if not is_empty:
-            bias = None if bias is None else bias.to(precise)
+            bias = _as(bias, precise)
             select(query.device).forward(window, scale, query, key, value, bias, output, logsumexp)
         return output, logsumexp
 
@@ -123,31 +128,37 @@ class Backward(_FusedOp):
     layouts = (HEADS_LAST, LOGSUMEXP, HEADS_LAST, HEADS_LAST, HEADS_LAST, BIAS, HEADS_LAST, LOGSUMEXP)
     follows_autocast = False  # it runs in the precision that the forward op ran in
 
-    def _checked(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        """The arguments in the order of `check_backward`."""
-        return (self.rank, *args[:2], *args[6:8], *args[2:6], *args[8:13])
-
     @staticmethod
     def _differentiated_bias(args: Sequence[Any]) -> Tensor | None:
         return args[5] if args[13] else None
 
     def kernel(self, *args: Any) -> tuple[Tensor, ...]:
-        problem = check_backward(*describe(*self._checked(args)))
         grad_output, grad_logsumexp, query, key, value, bias, output, logsumexp = args[:8]
-        precise, wanted = problem.accumulation_dtype, self._differentiated_bias(args)
-        grads = [tensor.new_empty(tensor.shape) for tensor in (query, key, value)]
-        grad_bias = None if wanted is None else wanted.new_empty(wanted.shape, dtype=precise)
-        if problem.is_empty:
+        kernel_size, dilation, is_causal, scale, stride = args[8:13]
+        checked = (grad_output, grad_logsumexp, output, logsumexp, query, key, value, bias)
+        window, scale, _, _, precise, is_empty = check_backward(
+            self.rank,
+            *[None if each is None else (each.shape, each.dtype, each.device) for each in checked],
+            tuple(kernel_size),
+            tuple(dilation),
+            tuple(is_causal),
+            scale,
+            None if stride is None else tuple(stride),
+        )
+        grads = (query.new_empty(*query.shape), key.new_empty(*key.shape), value.new_empty(*value.shape))
+        wanted = self._differentiated_bias(args)
+        grad_bias = None if wanted is None else wanted.new_empty(*wanted.shape, dtype=precise)
+        if is_empty:
             for grad in grads if grad_bias is None else (*grads, grad_bias):
                 grad.zero_()
         else:
-            forward = (query, key, value, None if bias is None else bias.to(precise), output, logsumexp)
-            backward = (grad_output, grad_logsumexp, grads[0], grads[1], grads[2], grad_bias)
-            select(query.device).backward(problem.window, problem.scale, *forward, *backward)
-        return (*grads, query.new_empty(0) if grad_bias is None else grad_bias.to(bias.dtype))
+            forward = (query, key, value, _as(bias, precise), output, logsumexp)
+            backward = (grad_output, grad_logsumexp, *grads, grad_bias)
+            select(query.device).backward(window, scale, *forward, *backward)
+        return (*grads, query.new_empty(0) if grad_bias is None else _as(grad_bias, bias.dtype))
 
     def fake(self, *args: Any) -> tuple[Tensor, ...]:
-        check_example(check_backward, *self._checked(args))
+        check_example(check_backward, self.rank, *args[:2], *args[6:8], *args[2:6], *args[8:13])
         bias = self._differentiated_bias(args)
         grads = [tensor.new_empty(tensor.shape) for tensor in args[2:5]]
         return (*grads, args[2].new_empty(0) if bias is None else bias.new_empty(bias.shape))
