@@ -1,136 +1,32 @@
 """Times the CPU kernels beside torch's alternatives, and judges the speed targets.
 
-Prints Markdown, and writes cpu.json and cpu.png. Contenders take turns, and each keeps its best time.
+Prints Markdown, and writes cpu.json and cpu.png.
 """
 
 import argparse
 import contextlib
-import dataclasses
+import functools
 import importlib.util
 import itertools
 import json
 import os
 import platform
 import re
-import subprocess
 import sys
-import tempfile
-import time
 import timeit
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import cpu_contenders as contenders
 import cpu_report as report
 import torch
+from cpu_entries import Entry, Peer, entries_for
+from cpu_timing import time_in_turns
 from problems import PROBLEMS, Problem
 from torch import Tensor
 
 import natten
 from natten._backends import cpu
-
-# A contender leaves the rounds once it has run for this long.
-SECONDS_EACH = 2.0
-SECONDS_PER_TURN = 0.05
-LARGEST_UNFOLD = 2**30
-
-
-class Entry:
-    """One contender, ready to run a problem."""
-
-    def __init__(
-        self,
-        build: Callable[[Problem], contenders.Attention],
-        problem: Problem,
-        threads: int,
-        dtype: torch.dtype = torch.float32,
-        trains: bool = True,
-    ) -> None:
-        self.attend, self.problem, self.threads = build(problem), problem, threads
-        self.passes = report.PASSES if trains else report.PASSES[:1]
-        self.inputs = [
-            None if each is None else each.requires_grad_(trains) for each in problem.tensors(dtype)
-        ]
-        self.grad_output = self.inputs[0].detach().flip(-1)
-
-    def run(self, which: str) -> list[Tensor]:
-        """The output, and after training the gradients of the query, key and value."""
-        with torch.set_grad_enabled(which == "training"):
-            output = self.attend(*self.inputs)
-        if which == "forward":
-            return [output]
-        leaves = [each for each in self.inputs if each is not None]
-        return [
-            output.detach(),
-            *torch.autograd.grad(output, leaves, self.grad_output, allow_unused=True)[:3],
-        ]
-
-    def seconds(self, which: str) -> float:
-        torch.set_num_threads(self.threads)
-        start = time.perf_counter()
-        self.run(which)
-        return time.perf_counter() - start
-
-
-class Peer:
-    """NATTEN itself, in another interpreter."""
-
-    passes = report.PASSES
-
-    def __init__(self, python: str, problem: Problem, threads: int, stack: contextlib.ExitStack) -> None:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        *inputs, bias = problem.tensors()
-        window = {name: value for name, value in problem.window.items() if name != "stride"}
-        torch.save({"inputs": inputs, "bias": bias, "window": window, "threads": threads}, folder / "inputs")
-        command = [
-            python,
-            "-I",
-            Path(__file__).with_name("cpu_peer.py"),
-            folder / "inputs",
-            folder / "output",
-        ]
-        pipe = subprocess.PIPE
-        self.process = stack.enter_context(
-            subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, bufsize=1)
-        )
-        if "ready\n" not in self.process.stdout:
-            sys.exit(f"--peer-python: {python} could not run NATTEN's unfused CPU ops")
-        self.output = torch.load(folder / "output")
-
-    def seconds(self, which: str) -> float:
-        print(which, file=self.process.stdin)
-        return float(self.process.stdout.readline())
-
-
-def entries_for(problem: Problem, threads: int, rivals: list[str]) -> dict[str, Entry]:
-    one_map = dataclasses.replace(problem, batch=1, heads=1)
-    taller = dataclasses.replace(problem, space=(10 * problem.space[0], *problem.space[1:]))
-    ones = (1,) * len(problem.space)
-    one_token = dataclasses.replace(one_map, space=ones, kernel_size=ones, stride=1, dilation=1)
-    entries = {
-        "ours": Entry(contenders.fused, problem, threads),
-        "bfloat16": Entry(contenders.fused, problem, threads, torch.bfloat16),
-        "float16": Entry(contenders.fused, problem, threads, torch.float16),
-        "one thread": Entry(contenders.fused, problem, 1),
-        "one map": Entry(contenders.fused, one_map, threads),
-        "one map, one thread": Entry(contenders.fused, one_map, 1),
-        "one token": Entry(contenders.fused, one_token, 1),
-        "ten times the tokens": Entry(contenders.fused, taller, threads),
-        "ten times the batch": Entry(
-            contenders.fused, dataclasses.replace(problem, batch=10 * problem.batch), threads
-        ),
-    }
-    if problem.stride == 1:
-        entries["unfused"] = Entry(contenders.unfused, problem, threads)
-    if "SDPA" in rivals:
-        entries["SDPA"] = Entry(contenders.masked_sdpa, problem, threads)
-    if "Flex" in rivals:
-        entries["Flex"] = Entry(contenders.flex, problem, threads, trains=False)
-    if "unfold" in rivals:
-        trains = contenders.unfolded_bytes(problem) <= LARGEST_UNFOLD
-        entries["unfold"] = Entry(contenders.unfold, problem, threads, trains=trains)
-    return entries
 
 
 def check_agreement(name: str, results: list[Tensor], expected: list[Tensor]) -> None:
@@ -151,7 +47,7 @@ def run_with_peak_bytes(entry: Entry, which: str) -> tuple[list[Tensor], int]:
         results = entry.run(which)
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
-    return results, max(itertools.accumulate(changes))
+    return results, max(itertools.accumulate(changes, initial=0))
 
 
 def matrix_rates(threads: int) -> Iterator[float]:
@@ -160,14 +56,6 @@ def matrix_rates(threads: int) -> Iterator[float]:
         left, right, product = torch.randn(3, size, size)
         seconds = min(timeit.repeat(lambda: torch.mm(left, right, out=product), number=1, repeat=5))  # noqa: B023
         yield 2 * size**3 / seconds
-
-
-def take_turn(entry: Entry | Peer, which: str) -> list[float]:
-    """Short calls repeat, until the caches, the allocator and the threads are as a loop leaves them."""
-    times = [entry.seconds(which)]
-    while sum(times) < SECONDS_PER_TURN or (len(times) == 1 and times[0] < SECONDS_EACH / 2):
-        times.append(entry.seconds(which))
-    return times
 
 
 def measure(problem: Problem, options: argparse.Namespace) -> dict[str, Any]:
@@ -187,28 +75,36 @@ def measure(problem: Problem, options: argparse.Namespace) -> dict[str, Any]:
         if options.peer_python and problem.stride == 1:
             timed["NATTEN"] = peer = Peer(options.peer_python, problem, options.threads, stack)
             check_agreement("NATTEN", [peer.output], expected)
-        times = {
-            which: {name: [] for name in timed if which in timed[name].passes} for which in report.PASSES
-        }
-        for _, which in itertools.product(range(options.rounds), report.PASSES):
-            for name, so_far in times[which].items():
-                if sum(so_far) < SECONDS_EACH:
-                    so_far.extend(take_turn(timed[name], which))
+        seconds, ratios = {}, {}
+        for which in report.PASSES:
+            calls = {
+                name: functools.partial(entry.seconds, which)
+                for name, entry in timed.items()
+                if which in entry.passes
+            }
+            pairs = [pair for pair in report.PAIRS.items() if pair[0] in calls]
+            seconds[which], by_pair = time_in_turns(calls, pairs, options.rounds)
+            ratios[which] = {name: each for (name, _), each in by_pair.items()}
     return {
         "name": problem.name,
         "flops": {"forward": problem.flops(), "training": problem.flops(backward=True)},
-        "seconds": {which: {name: min(each) for name, each in times[which].items()} for which in times},
+        "seconds": seconds,
+        "ratios": ratios,
         "bytes": peak_bytes,
     }
 
 
-def best_of(sweeps: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """One problem's row, with each contender's best time."""
+def merged(sweeps: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """One problem's row, with each contender's best time and the ratios of all sweeps."""
     seconds = {
         which: {name: min(row["seconds"][which][name] for row in sweeps) for name in names}
         for which, names in sweeps[0]["seconds"].items()
     }
-    return {**sweeps[0], "seconds": seconds}
+    ratios = {
+        which: {name: [ratio for row in sweeps for ratio in row["ratios"][which][name]] for name in names}
+        for which, names in sweeps[0]["ratios"].items()
+    }
+    return {**sweeps[0], "seconds": seconds, "ratios": ratios}
 
 
 def tiny_call_seconds() -> dict[str, float]:
@@ -240,7 +136,7 @@ def main() -> None:
         "--rivals", nargs="*", choices=report.TORCH_CONTENDERS, default=report.TORCH_CONTENDERS
     )
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--sweeps", type=int, default=1, help="repeats of the whole run, for a busy machine")
     parser.add_argument("--peer-python", help="an interpreter that has NATTEN 0.17 with its CPU kernels")
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"), help="a folder")
@@ -267,7 +163,7 @@ def main() -> None:
         "torch": torch.__version__,
         "mm_flops_per_second": max(rates),
         "tiny_call_seconds": {name: min(each[name] for each in tiny_calls) for name in tiny_calls[0]},
-        "rows": [best_of(rows) for rows in sweeps.values()],
+        "rows": [merged(rows) for rows in sweeps.values()],
     }
     print(report.markdown(results))
     (options.output / "cpu.json").write_text(json.dumps(results, indent=2) + "\n")

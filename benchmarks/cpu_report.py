@@ -1,5 +1,6 @@
 """Turns the results of `cpu.py` into Markdown tables, a verdict on each target, and a plot."""
 
+import statistics
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,6 +9,18 @@ Row = dict[str, Any]
 PASSES = ("forward", "training")
 TORCH_CONTENDERS = ("SDPA", "Flex", "unfold")
 CONTENDERS = ("ours", *TORCH_CONTENDERS, "NATTEN")
+# Variants of ours, each with the one that it is timed beside and divided by.
+PAIRS = {
+    "one thread": "ours",
+    "one map, one thread": "one map",
+    "bfloat16": "ours",
+    "float16": "ours",
+    "unfused": "ours",
+    "ten times the tokens": "ours",
+    "ten times the batch": "ours",
+    "one map, one thread, kernels alone": "one map, kernels alone",
+    "ten times the tokens, kernels alone": "ours, kernels alone",
+}
 _SHARE_OF_MM = {"Large window": 0.55, "Strided": 0.7, "Audio": 0.7, "Causal text": 0.7}
 
 
@@ -41,14 +54,23 @@ def _over(
     return ratio
 
 
-def _targets(results: Row) -> list[Target]:
-    def share_of_mm(row: Row, which: str) -> float:
-        return row["flops"][which] / row["seconds"][which]["ours"] / results["mm_flops_per_second"]
+def _paired(name: str) -> Callable[[Row, str], float | None]:
+    return lambda row, which: statistics.median(each) if (each := row["ratios"][which].get(name)) else None
 
+
+def _share_of_mm(name: str, results: Row) -> Callable[[Row, str], float]:
+    rate = results["mm_flops_per_second"]
+    return lambda row, which: row["flops"][which] / row["seconds"][which][name] / rate
+
+
+def _targets(results: Row) -> list[Target]:
     scaling = 0.85 * results["threads"]
     return [
         Target(
-            "Share of `mm` rate", share_of_mm, lambda row: _SHARE_OF_MM.get(row["name"], 0.4), style=".0%"
+            "Share of `mm` rate",
+            _share_of_mm("ours", results),
+            lambda row: _SHARE_OF_MM.get(row["name"], 0.4),
+            style=".0%",
         ),
         Target(
             "Best torch / ours",
@@ -57,12 +79,12 @@ def _targets(results: Row) -> list[Target]:
             style=".1f",
         ),
         Target("NATTEN / ours", _over(["NATTEN"], "ours"), lambda row: 25, style=".1f"),
-        Target("Speed-up from threads", _over(["one thread"], "ours"), lambda row: scaling),
-        Target("The same, one map and head", _over(["one map, one thread"], "one map"), lambda row: scaling),
-        Target("bfloat16 / float32", _over(["bfloat16"], "ours"), lambda row: 1, at_least=False),
-        Target("float16 / float32", _over(["float16"], "ours"), lambda row: 1, at_least=False),
-        Target("Unfused / fused", _over(["unfused"], "ours"), lambda row: 3, at_least=False),
-        Target("Time at 10x tokens", _over(["ten times the tokens"], "ours"), lambda row: 11, False, ".1f"),
+        Target("Speed-up from threads", _paired("one thread"), lambda row: scaling),
+        Target("The same, one map and head", _paired("one map, one thread"), lambda row: scaling),
+        Target("bfloat16 / float32", _paired("bfloat16"), lambda row: 1, at_least=False),
+        Target("float16 / float32", _paired("float16"), lambda row: 1, at_least=False),
+        Target("Unfused / fused", _paired("unfused"), lambda row: 3, at_least=False),
+        Target("Time at 10x tokens", _paired("ten times the tokens"), lambda row: 11, False, ".1f"),
         Target(
             "Memory at 10x tokens",
             _over(["ten times the tokens"], "ours", "bytes"),
@@ -91,21 +113,29 @@ def _contenders_table(rows: list[Row], field: str, unit: float) -> str:
     return _table(names, rows, cell)
 
 
-def _limits_table(rows: list[Row], threads: int) -> str:
-    """What no kernel could improve on, beside the two ratios that depend on more than the kernel."""
+def _limits_table(results: Row) -> str:
+    """The ratios that depend on more than the kernels, taken apart."""
 
-    def cell(row: Row, column: int, which: str) -> str:
-        seconds = row["seconds"][which]
-        fixed, alone = seconds["one token"], seconds["one map, one thread"]
-        return (
-            f"{fixed * 1e6:.0f}",
-            f"{alone * 1e6:.0f}",
-            f"{alone / (fixed + (alone - fixed) / threads):.2f}",
-            f"{seconds['ten times the batch'] / seconds['ours']:.1f}",
-        )[column]
+    def microseconds(name: str) -> Callable[[Row, str], float]:
+        return lambda row, which: row["seconds"][which][name] * 1e6
 
-    headings = ["One token, µs", "One map and head, µs", "Its speed-up at most", "Time at 10x batch"]
-    return _table(headings, rows, cell)
+    def amdahl(row: Row, which: str) -> float:
+        fixed, whole = (row["seconds"][which][name] for name in ("one token", "one map, one thread"))
+        return whole / (fixed + (whole - fixed) / results["threads"])
+
+    columns = [
+        ("Share of `mm`, kernels alone", _share_of_mm("ours, kernels alone", results), ".0%"),
+        ("One token, µs", microseconds("one token"), ".0f"),
+        ("One map and head, µs", microseconds("one map, one thread"), ".0f"),
+        ("Its speed-up at most", amdahl, ".2f"),
+        ("Its speed-up, kernels alone", _paired("one map, one thread, kernels alone"), ".2f"),
+        ("10x tokens, kernels alone", _paired("ten times the tokens, kernels alone"), ".1f"),
+        ("10x batch", _paired("ten times the batch"), ".1f"),
+    ]
+    headings, values, styles = zip(*columns, strict=True)
+    return _table(
+        list(headings), results["rows"], lambda row, i, which: f"{values[i](row, which):{styles[i]}}"
+    )
 
 
 def _verdict(target: Target, rows: list[Row]) -> str:
@@ -135,7 +165,7 @@ def markdown(results: Row) -> str:
         "Ratios, in bold where a target is missed:",
         _table([target.heading for target in shown], rows, lambda row, i, which: shown[i].cell(row, which)),
         "Limits:",
-        _limits_table(rows, results["threads"]),
+        _limits_table(results),
         f"A tiny call takes {tiny['ours'] * 1e6:.0f} µs, {tiny_ratio:.1f} times a tiny SDPA call.",
         "Targets:",
         "\n".join(

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import itertools
 import sys
 from pathlib import Path
 
@@ -25,8 +26,9 @@ def test_report(benchmark):
     row = measure(benchmark, problem, ["SDPA", "unfold"])
     assert row["bytes"]["training"]["ours"] >= 4 * problem.tensors()[0].nbytes
     for times in row["seconds"].values():
-        times.update({"ours": 1.0, "SDPA": 2.5, "unfold": 9.0, "unfused": 2.0})
-        times.update({"one token": 0.2, "one map, one thread": 1.0, "ten times the batch": 10.5})
+        times.update({"ours": 1.0, "SDPA": 2.5, "unfold": 9.0, "one token": 0.2, "one map, one thread": 1.0})
+    for ratios in row["ratios"].values():
+        ratios.update({"unfused": [9.0, 2.0, 1.0], "bfloat16": [0.1, 1.2, 1.3]})
     results = {
         "processor": "",
         "threads": 2,
@@ -40,16 +42,31 @@ def test_report(benchmark):
     assert "- Unfused / fused: met" in text
     assert "- NATTEN / ours: not measured" in text
     assert "- Tiny call: MISSED" in text
-    assert "| 1.67 / 1.67 | 10.5 / 10.5 |" in text  # a fifth of the call cannot be shared
+    assert "- bfloat16 / float32: MISSED on Small forward (1.20, target 1.00)" in text
+    assert "| 1000000 / 1000000 | 1.67 / 1.67 |" in text  # a fifth of the call cannot be shared
 
 
-def test_each_contender_keeps_its_best_sweep(benchmark):
-    sweeps = [{"name": "Small", "seconds": {"forward": {"ours": a, "SDPA": b}}} for a, b in ((1, 9), (2, 7))]
-    assert benchmark.best_of(sweeps) == {"name": "Small", "seconds": {"forward": {"ours": 1, "SDPA": 7}}}
+def test_sweeps_keep_the_best_times_and_all_ratios(benchmark):
+    sweeps = [
+        {"seconds": {"forward": {"ours": a, "SDPA": b}}, "ratios": {"forward": {"unfused": [a, b]}}}
+        for a, b in ((1, 9), (2, 7))
+    ]
+    assert benchmark.merged(sweeps) == {
+        "seconds": {"forward": {"ours": 1, "SDPA": 7}},
+        "ratios": {"forward": {"unfused": [1, 9, 2, 7]}},
+    }
+
+
+def test_a_quiet_moment_does_not_favour_the_shorter_call(benchmark):
+    lucky = itertools.chain([0.01] * 3, itertools.repeat(0.02))
+    calls = {"long": lambda: 0.2, "short": lambda: next(lucky), "rival": lambda: 3.0}
+    best, ratios = benchmark.time_in_turns(calls, [("long", "short")], rounds=5)
+    assert best == {"long": 0.2, "short": 0.01, "rival": 3.0}
+    assert ratios == {("long", "short"): pytest.approx([20, 10, 10, 10, 10])}
 
 
 def test_a_wrong_contender_stops_the_run(benchmark, monkeypatch):
-    monkeypatch.setattr(benchmark.contenders, "unfold", lambda problem: lambda query, *others: query * 1)
+    monkeypatch.setattr("cpu_contenders.unfold", lambda problem: lambda query, *others: query * 1)
     with pytest.raises(AssertionError, match="unfold disagrees with ours"):
         measure(benchmark, benchmark.Problem("Small", 1, (9,), 1, 8, (3,)), ["unfold"])
 
