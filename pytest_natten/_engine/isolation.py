@@ -24,6 +24,8 @@ from typing import IO, Any, NamedTuple
 
 import torch
 
+from pytest_natten._torch_private.threads import set_thread_count
+
 _HEADER = struct.Struct("dq")  # the step's deadline, and the length of its pickle
 _BOARD_BYTES = 1 << 20
 _POLL_SECONDS = 0.05
@@ -141,7 +143,7 @@ class _Fork:
         threads = torch.get_num_threads()
 
         def work() -> None:
-            torch.set_num_threads(threads)
+            set_thread_count(threads)
             link.serve(handle)
 
         thread = threading.Thread(target=work)

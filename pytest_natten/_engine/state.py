@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pytest_natten._torch_private.threads import set_thread_count
+
 with contextlib.suppress(ImportError):
     import numpy.random  # noqa: F401  # NumPy loads it on first use, which may be inside a kernel
 
@@ -40,7 +42,7 @@ def _set_default_device(device: torch.device) -> None:
 # Keyed by the expression that reads the setting.
 SETTINGS = {
     "torch.get_default_dtype()": Setting(torch.get_default_dtype, torch.set_default_dtype),
-    "torch.get_num_threads()": Setting(torch.get_num_threads, torch.set_num_threads),
+    "torch.get_num_threads()": Setting(torch.get_num_threads, set_thread_count),
     "torch.is_grad_enabled()": Setting(torch.is_grad_enabled, torch.set_grad_enabled),
     "torch.is_autocast_enabled('cpu')": Setting(
         partial(torch.is_autocast_enabled, "cpu"), partial(torch.set_autocast_enabled, "cpu")

@@ -80,12 +80,19 @@ def test_a_crash_in_the_backward(define):
 
 @pytest.mark.parametrize("isolation", ["fork", "none"])
 def test_a_hang_is_a_result(define, isolation):
-    release = threading.Event()
-    op = define("op(Tensor x) -> Tensor", dying(release.wait, when=lambda x: len(x) == 0))
+    release, stuck = threading.Event(), []
+
+    def hang():
+        stuck.append(threading.current_thread())
+        release.wait()
+
+    op = define("op(Tensor x) -> Tensor", dying(hang, when=lambda x: len(x) == 0))
     try:
         (result,) = check_op(op, (torch.randn(4),), checks=["eager"], timeout=3, isolation=isolation).results
     finally:
         release.set()
+        for thread in stuck:  # it would crash if it were still in the op when that is destroyed
+            thread.join()
     assert (
         result.status == "failed" and "the kernel hangs" in result.message and "float32[0]" in result.message
     )
@@ -160,3 +167,25 @@ def test_a_worker_can_use_threads_after_the_parent_has():
         assert check_op(torch.exp, (big,), checks=["eager"], timeout=30).ok
     finally:
         torch.set_num_threads(threads)
+
+
+def test_checks_do_not_break_torchs_batched_lu(pytester, monkeypatch):
+    """In a new process, because the first `torch.set_num_threads` breaks it for good."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    script = """
+        import torch
+        from pytest_natten import check_op
+
+        matrices = torch.randn(4, 200, 200, dtype=torch.float64) + 30 * torch.eye(200)
+
+        def inverts(x):
+            assert torch.dist(matrices.inverse() @ matrices, torch.eye(200)) < 1e-9
+            return x * 2
+
+        for isolation in ("fork", "none"):
+            options = {"checks": ["eager", "state"], "examples": 3, "timeout": 20, "isolation": isolation}
+            report = check_op(inverts, (torch.ones(2),), **options)
+            assert {result.status for result in report.results} == {"passed"}, report
+        inverts(1)
+        """
+    assert pytester.run(sys.executable, pytester.makepyfile(script), timeout=100).ret == 0
