@@ -14,7 +14,7 @@ import platform
 import re
 import sys
 import timeit
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,8 @@ from torch import Tensor
 
 import natten
 from natten._backends import cpu
+
+MATRIX_SIZES = (512, 1024, 1536)
 
 
 def check_agreement(name: str, results: list[Tensor], expected: list[Tensor]) -> None:
@@ -50,12 +52,36 @@ def run_with_peak_bytes(entry: Entry, which: str) -> tuple[list[Tensor], int]:
     return results, max(itertools.accumulate(changes, initial=0))
 
 
-def matrix_rates(threads: int) -> Iterator[float]:
+def multiply(matrices: Tensor, threads: int) -> float:
     torch.set_num_threads(threads)
-    for size in (512, 1024, 1536):
-        left, right, product = torch.randn(3, size, size)
-        seconds = min(timeit.repeat(lambda: torch.mm(left, right, out=product), number=1, repeat=5))  # noqa: B023
-        yield 2 * size**3 / seconds
+    left, right, product = matrices
+    return timeit.timeit(lambda: torch.mm(left, right, out=product), number=1)
+
+
+def time_entries(entries: dict[str, Entry | Peer], options: argparse.Namespace) -> dict[str, Any]:
+    """`torch.mm` takes turns too, so that it has the same chance of a quiet moment."""
+    calls = {
+        (which, name): functools.partial(entry.seconds, which)
+        for which in report.PASSES
+        for name, entry in entries.items()
+        if which in entry.passes
+    }
+    pairs = [((which, name), (which, report.PAIRS[name])) for which, name in calls if name in report.PAIRS]
+    for size in MATRIX_SIZES:
+        calls["mm", str(size)] = functools.partial(multiply, torch.randn(3, size, size), options.threads)
+    best, turns = time_in_turns(calls, pairs, options.rounds)
+
+    def by_pass(values: dict[tuple[str, str], Any]) -> dict[str, dict[str, Any]]:
+        return {
+            which: {name: each for (of, name), each in values.items() if of == which}
+            for which in report.PASSES
+        }
+
+    return {
+        "seconds": by_pass(best),
+        "turns": by_pass({first: each for (first, _), each in turns.items()}),
+        "mm_flops_per_second": max(2 * size**3 / best["mm", str(size)] for size in MATRIX_SIZES),
+    }
 
 
 def measure(problem: Problem, options: argparse.Namespace) -> dict[str, Any]:
@@ -75,36 +101,26 @@ def measure(problem: Problem, options: argparse.Namespace) -> dict[str, Any]:
         if options.peer_python and problem.stride == 1:
             timed["NATTEN"] = peer = Peer(options.peer_python, problem, options.threads, stack)
             check_agreement("NATTEN", [peer.output], expected)
-        seconds, ratios = {}, {}
-        for which in report.PASSES:
-            calls = {
-                name: functools.partial(entry.seconds, which)
-                for name, entry in timed.items()
-                if which in entry.passes
-            }
-            pairs = [pair for pair in report.PAIRS.items() if pair[0] in calls]
-            seconds[which], by_pair = time_in_turns(calls, pairs, options.rounds)
-            ratios[which] = {name: each for (name, _), each in by_pair.items()}
+        timings = time_entries(timed, options)
     return {
         "name": problem.name,
         "flops": {"forward": problem.flops(), "training": problem.flops(backward=True)},
-        "seconds": seconds,
-        "ratios": ratios,
         "bytes": peak_bytes,
+        **timings,
     }
 
 
 def merged(sweeps: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """One problem's row, with each contender's best time and the ratios of all sweeps."""
+    """One problem's row, with each contender's best time and the turns of all sweeps."""
     seconds = {
         which: {name: min(row["seconds"][which][name] for row in sweeps) for name in names}
         for which, names in sweeps[0]["seconds"].items()
     }
-    ratios = {
-        which: {name: [ratio for row in sweeps for ratio in row["ratios"][which][name]] for name in names}
-        for which, names in sweeps[0]["ratios"].items()
+    turns = {
+        which: {name: [turn for row in sweeps for turn in row["turns"][which][name]] for name in names}
+        for which, names in sweeps[0]["turns"].items()
     }
-    return {**sweeps[0], "seconds": seconds, "ratios": ratios}
+    return {**sweeps[0], "seconds": seconds, "turns": turns}
 
 
 def tiny_call_seconds() -> dict[str, float]:
@@ -153,7 +169,7 @@ def main() -> None:
         if problem.name in sweeps:
             print(f"{problem.name}...", file=sys.stderr)
             sweeps[problem.name].append(measure(problem, options))
-            rates.extend(matrix_rates(options.threads))
+            rates.append(sweeps[problem.name][-1].pop("mm_flops_per_second"))
             tiny_calls.append(tiny_call_seconds())
     results = {
         "version": 1,

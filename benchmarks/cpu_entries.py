@@ -121,9 +121,6 @@ def entries_for(problem: Problem, threads: int, rivals: list[str]) -> dict[str, 
         "one map, one thread": Entry(contenders.fused, one_map, 1),
         "one token": Entry(contenders.fused, one_token, 1),
         "ten times the tokens": Entry(contenders.fused, taller, threads),
-        "ten times the batch": Entry(
-            contenders.fused, dataclasses.replace(problem, batch=10 * problem.batch), threads
-        ),
     }
     for name in ("ours", "one map", "one map, one thread", "ten times the tokens"):
         entries[f"{name}, kernels alone"] = KernelsAlone(entries[name])

@@ -17,7 +17,6 @@ PAIRS = {
     "float16": "ours",
     "unfused": "ours",
     "ten times the tokens": "ours",
-    "ten times the batch": "ours",
     "one map, one thread, kernels alone": "one map, kernels alone",
     "ten times the tokens, kernels alone": "ours, kernels alone",
 }
@@ -54,23 +53,35 @@ def _over(
     return ratio
 
 
-def _paired(name: str) -> Callable[[Row, str], float | None]:
-    return lambda row, which: statistics.median(each) if (each := row["ratios"][which].get(name)) else None
+def _turn_by_turn(name: str) -> Callable[[Row, str], float | None]:
+    """The median ratio of adjacent turns. The best of many short calls would escape more noise than the
+    best of a few long ones."""
+
+    def ratio(row: Row, which: str) -> float | None:
+        turns = row["turns"][which].get(name)
+        return statistics.median(first / second for first, second in turns) if turns else None
+
+    return ratio
 
 
-def _share_of_mm(name: str, results: Row) -> Callable[[Row, str], float]:
-    rate = results["mm_flops_per_second"]
-    return lambda row, which: row["flops"][which] / row["seconds"][which][name] / rate
+def _speed_up(name: str) -> Callable[[Row, str], float]:
+    """Best turn against best turn: the others measure whether the machine had a core to spare."""
+
+    def ratio(row: Row, which: str) -> float:
+        alone, together = zip(*row["turns"][which][name], strict=True)
+        return min(alone) / min(together)
+
+    return ratio
 
 
 def _targets(results: Row) -> list[Target]:
+    def share_of_mm(row: Row, which: str) -> float:
+        return row["flops"][which] / row["seconds"][which]["ours"] / results["mm_flops_per_second"]
+
     scaling = 0.85 * results["threads"]
     return [
         Target(
-            "Share of `mm` rate",
-            _share_of_mm("ours", results),
-            lambda row: _SHARE_OF_MM.get(row["name"], 0.4),
-            style=".0%",
+            "Share of `mm` rate", share_of_mm, lambda row: _SHARE_OF_MM.get(row["name"], 0.4), style=".0%"
         ),
         Target(
             "Best torch / ours",
@@ -79,12 +90,12 @@ def _targets(results: Row) -> list[Target]:
             style=".1f",
         ),
         Target("NATTEN / ours", _over(["NATTEN"], "ours"), lambda row: 25, style=".1f"),
-        Target("Speed-up from threads", _paired("one thread"), lambda row: scaling),
-        Target("The same, one map and head", _paired("one map, one thread"), lambda row: scaling),
-        Target("bfloat16 / float32", _paired("bfloat16"), lambda row: 1, at_least=False),
-        Target("float16 / float32", _paired("float16"), lambda row: 1, at_least=False),
-        Target("Unfused / fused", _paired("unfused"), lambda row: 3, at_least=False),
-        Target("Time at 10x tokens", _paired("ten times the tokens"), lambda row: 11, False, ".1f"),
+        Target("Speed-up from threads", _speed_up("one thread"), lambda row: scaling),
+        Target("The same, one map and head", _speed_up("one map, one thread"), lambda row: scaling),
+        Target("bfloat16 / float32", _turn_by_turn("bfloat16"), lambda row: 1, at_least=False),
+        Target("float16 / float32", _turn_by_turn("float16"), lambda row: 1, at_least=False),
+        Target("Unfused / fused", _turn_by_turn("unfused"), lambda row: 3, at_least=False),
+        Target("Time at 10x tokens", _turn_by_turn("ten times the tokens"), lambda row: 11, False, ".1f"),
         Target(
             "Memory at 10x tokens",
             _over(["ten times the tokens"], "ours", "bytes"),
@@ -124,13 +135,11 @@ def _limits_table(results: Row) -> str:
         return whole / (fixed + (whole - fixed) / results["threads"])
 
     columns = [
-        ("Share of `mm`, kernels alone", _share_of_mm("ours, kernels alone", results), ".0%"),
         ("One token, µs", microseconds("one token"), ".0f"),
         ("One map and head, µs", microseconds("one map, one thread"), ".0f"),
         ("Its speed-up at most", amdahl, ".2f"),
-        ("Its speed-up, kernels alone", _paired("one map, one thread, kernels alone"), ".2f"),
-        ("10x tokens, kernels alone", _paired("ten times the tokens, kernels alone"), ".1f"),
-        ("10x batch", _paired("ten times the batch"), ".1f"),
+        ("Its speed-up, kernels alone", _speed_up("one map, one thread, kernels alone"), ".2f"),
+        ("10x tokens, kernels alone", _turn_by_turn("ten times the tokens, kernels alone"), ".1f"),
     ]
     headings, values, styles = zip(*columns, strict=True)
     return _table(

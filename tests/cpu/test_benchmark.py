@@ -27,8 +27,10 @@ def test_report(benchmark):
     assert row["bytes"]["training"]["ours"] >= 4 * problem.tensors()[0].nbytes
     for times in row["seconds"].values():
         times.update({"ours": 1.0, "SDPA": 2.5, "unfold": 9.0, "one token": 0.2, "one map, one thread": 1.0})
-    for ratios in row["ratios"].values():
-        ratios.update({"unfused": [9.0, 2.0, 1.0], "bfloat16": [0.1, 1.2, 1.3]})
+    for turns in row["turns"].values():
+        turns["unfused"] = [(9, 1), (4, 2), (1, 1)]
+        turns["bfloat16"] = [(1, 10), (1.2, 1), (2.6, 2)]
+        turns["one thread"] = [(3, 3), (3, 3), (3.3, 2)]
     results = {
         "processor": "",
         "threads": 2,
@@ -40,29 +42,30 @@ def test_report(benchmark):
     text = benchmark.report.markdown({**results, "tiny_call_seconds": {"ours": 6, "SDPA": 1}})
     assert "- Best torch / ours: MISSED on Small forward (2.5, target 3.0), Small training" in text
     assert "- Unfused / fused: met" in text
+    assert "- Speed-up from threads: MISSED on Small forward (1.50, target 1.70)" in text
     assert "- NATTEN / ours: not measured" in text
     assert "- Tiny call: MISSED" in text
     assert "- bfloat16 / float32: MISSED on Small forward (1.20, target 1.00)" in text
     assert "| 1000000 / 1000000 | 1.67 / 1.67 |" in text  # a fifth of the call cannot be shared
 
 
-def test_sweeps_keep_the_best_times_and_all_ratios(benchmark):
+def test_sweeps_keep_the_best_times_and_all_turns(benchmark):
     sweeps = [
-        {"seconds": {"forward": {"ours": a, "SDPA": b}}, "ratios": {"forward": {"unfused": [a, b]}}}
+        {"seconds": {"forward": {"ours": a, "SDPA": b}}, "turns": {"forward": {"unfused": [(a, b)]}}}
         for a, b in ((1, 9), (2, 7))
     ]
     assert benchmark.merged(sweeps) == {
         "seconds": {"forward": {"ours": 1, "SDPA": 7}},
-        "ratios": {"forward": {"unfused": [1, 9, 2, 7]}},
+        "turns": {"forward": {"unfused": [(1, 9), (2, 7)]}},
     }
 
 
-def test_a_quiet_moment_does_not_favour_the_shorter_call(benchmark):
-    lucky = itertools.chain([0.01] * 3, itertools.repeat(0.02))
+def test_turns_leave_out_the_first_call_and_keep_a_quiet_moment_to_itself(benchmark):
+    lucky = itertools.chain([0.001, 0.01, 0.01, 0.01], itertools.repeat(0.02))
     calls = {"long": lambda: 0.2, "short": lambda: next(lucky), "rival": lambda: 3.0}
-    best, ratios = benchmark.time_in_turns(calls, [("long", "short")], rounds=5)
+    best, turns = benchmark.time_in_turns(calls, [("long", "short")], rounds=3)
     assert best == {"long": 0.2, "short": 0.01, "rival": 3.0}
-    assert ratios == {("long", "short"): pytest.approx([20, 10, 10, 10, 10])}
+    assert turns == {("long", "short"): [(0.2, 0.01), (0.2, 0.02), (0.2, 0.02)]}
 
 
 def test_a_wrong_contender_stops_the_run(benchmark, monkeypatch):
