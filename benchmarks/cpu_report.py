@@ -9,15 +9,13 @@ Row = dict[str, Any]
 PASSES = ("forward", "training")
 TORCH_CONTENDERS = ("SDPA", "Flex", "unfold")
 CONTENDERS = ("ours", *TORCH_CONTENDERS, "NATTEN")
-# Variants of ours, each with the one that it is timed beside and divided by.
+# Variants of ours, each with the one that it is timed beside. Thread counts are compared by their best
+# times instead: a typical time would measure whether the machine had a core to spare.
 PAIRS = {
-    "one thread": "ours",
-    "one map, one thread": "one map",
     "bfloat16": "ours",
     "float16": "ours",
     "unfused": "ours",
     "ten times the tokens": "ours",
-    "one map, one thread, kernels alone": "one map, kernels alone",
     "ten times the tokens, kernels alone": "ours, kernels alone",
 }
 _SHARE_OF_MM = {"Large window": 0.55, "Strided": 0.7, "Audio": 0.7, "Causal text": 0.7}
@@ -64,16 +62,6 @@ def _turn_by_turn(name: str) -> Callable[[Row, str], float | None]:
     return ratio
 
 
-def _speed_up(name: str) -> Callable[[Row, str], float]:
-    """Best turn against best turn: the others measure whether the machine had a core to spare."""
-
-    def ratio(row: Row, which: str) -> float:
-        alone, together = zip(*row["turns"][which][name], strict=True)
-        return min(alone) / min(together)
-
-    return ratio
-
-
 def _targets(results: Row) -> list[Target]:
     def share_of_mm(row: Row, which: str) -> float:
         return row["flops"][which] / row["seconds"][which]["ours"] / results["mm_flops_per_second"]
@@ -90,8 +78,8 @@ def _targets(results: Row) -> list[Target]:
             style=".1f",
         ),
         Target("NATTEN / ours", _over(["NATTEN"], "ours"), lambda row: 25, style=".1f"),
-        Target("Speed-up from threads", _speed_up("one thread"), lambda row: scaling),
-        Target("The same, one map and head", _speed_up("one map, one thread"), lambda row: scaling),
+        Target("Speed-up from threads", _over(["one thread"], "ours"), lambda row: scaling),
+        Target("The same, one map and head", _over(["one map, one thread"], "one map"), lambda row: scaling),
         Target("bfloat16 / float32", _turn_by_turn("bfloat16"), lambda row: 1, at_least=False),
         Target("float16 / float32", _turn_by_turn("float16"), lambda row: 1, at_least=False),
         Target("Unfused / fused", _turn_by_turn("unfused"), lambda row: 3, at_least=False),
@@ -138,7 +126,11 @@ def _limits_table(results: Row) -> str:
         ("One token, µs", microseconds("one token"), ".0f"),
         ("One map and head, µs", microseconds("one map, one thread"), ".0f"),
         ("Its speed-up at most", amdahl, ".2f"),
-        ("Its speed-up, kernels alone", _speed_up("one map, one thread, kernels alone"), ".2f"),
+        (
+            "Its speed-up, kernels alone",
+            _over(["one map, one thread, kernels alone"], "one map, kernels alone"),
+            ".2f",
+        ),
         ("10x tokens, kernels alone", _turn_by_turn("ten times the tokens, kernels alone"), ".1f"),
     ]
     headings, values, styles = zip(*columns, strict=True)

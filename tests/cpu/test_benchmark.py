@@ -30,7 +30,6 @@ def test_report(benchmark):
     for turns in row["turns"].values():
         turns["unfused"] = [(9, 1), (4, 2), (1, 1)]
         turns["bfloat16"] = [(1, 10), (1.2, 1), (2.6, 2)]
-        turns["one thread"] = [(3, 3), (3, 3), (3.3, 2)]
     results = {
         "processor": "",
         "threads": 2,
@@ -42,7 +41,6 @@ def test_report(benchmark):
     text = benchmark.report.markdown({**results, "tiny_call_seconds": {"ours": 6, "SDPA": 1}})
     assert "- Best torch / ours: MISSED on Small forward (2.5, target 3.0), Small training" in text
     assert "- Unfused / fused: met" in text
-    assert "- Speed-up from threads: MISSED on Small forward (1.50, target 1.70)" in text
     assert "- NATTEN / ours: not measured" in text
     assert "- Tiny call: MISSED" in text
     assert "- bfloat16 / float32: MISSED on Small forward (1.20, target 1.00)" in text
