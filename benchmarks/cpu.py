@@ -84,30 +84,34 @@ def time_entries(entries: dict[str, Entry | Peer], options: argparse.Namespace) 
     }
 
 
-def measure(problem: Problem, options: argparse.Namespace) -> dict[str, Any]:
+def check(entries: dict[str, Entry], expected: list[Tensor]) -> dict[str, dict[str, int]]:
+    """Compares the results of those that run our problem, and returns the peak bytes of all."""
+    peak_bytes: dict[str, dict[str, int]] = {which: {} for which in report.PASSES}
+    for name, entry in entries.items():
+        for which in entry.passes:
+            results, peak_bytes[which][name] = run_with_peak_bytes(entry, which)
+            if entry.problem == entries["ours"].problem:
+                check_agreement(name, results, expected)
+    return peak_bytes
+
+
+def measure(problem: Problem, options: argparse.Namespace, first_sweep: bool = True) -> dict[str, Any]:
     torch.set_num_threads(options.threads)
     entries = entries_for(problem, options.threads, options.rivals)
     expected = entries["ours"].run("training")
     if "Flex" in entries:
         entries["Flex"].run("forward")  # compiles
-    peak_bytes: dict[str, dict[str, int]] = {which: {} for which in report.PASSES}
-    for name, entry in entries.items():
-        for which in entry.passes:
-            results, peak_bytes[which][name] = run_with_peak_bytes(entry, which)
-            if entry.problem == problem:
-                check_agreement(name, results, expected)
+    row = {
+        "name": problem.name,
+        "flops": {"forward": problem.flops(), "training": problem.flops(backward=True)},
+        "bytes": check(entries, expected) if first_sweep else None,
+    }
     with contextlib.ExitStack() as stack:
         timed: dict[str, Entry | Peer] = dict(entries)
         if options.peer_python and problem.stride == 1:
             timed["NATTEN"] = peer = Peer(options.peer_python, problem, options.threads, stack)
             check_agreement("NATTEN", [peer.output], expected)
-        timings = time_entries(timed, options)
-    return {
-        "name": problem.name,
-        "flops": {"forward": problem.flops(), "training": problem.flops(backward=True)},
-        "bytes": peak_bytes,
-        **timings,
-    }
+        return row | time_entries(timed, options)
 
 
 def merged(sweeps: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -120,7 +124,8 @@ def merged(sweeps: Sequence[dict[str, Any]]) -> dict[str, Any]:
         which: {name: [turn for row in sweeps for turn in row["turns"][which][name]] for name in names}
         for which, names in sweeps[0]["turns"].items()
     }
-    return {**sweeps[0], "seconds": seconds, "turns": turns}
+    rate = max(row["mm_flops_per_second"] for row in sweeps)
+    return {**sweeps[0], "seconds": seconds, "turns": turns, "mm_flops_per_second": rate}
 
 
 def tiny_call_seconds() -> dict[str, float]:
@@ -152,7 +157,7 @@ def main() -> None:
         "--rivals", nargs="*", choices=report.TORCH_CONTENDERS, default=report.TORCH_CONTENDERS
     )
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--sweeps", type=int, default=1, help="repeats of the whole run, for a busy machine")
     parser.add_argument("--peer-python", help="an interpreter that has NATTEN 0.17 with its CPU kernels")
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"), help="a folder")
@@ -164,22 +169,22 @@ def main() -> None:
     options.output.mkdir(parents=True, exist_ok=True)
 
     sweeps: dict[str, list[dict[str, Any]]] = {name: [] for name in names if name in options.problems}
-    rates, tiny_calls = [], []
-    for _, problem in itertools.product(range(options.sweeps), PROBLEMS):
+    tiny_calls = []
+    for sweep, problem in itertools.product(range(options.sweeps), PROBLEMS):
         if problem.name in sweeps:
             print(f"{problem.name}...", file=sys.stderr)
-            sweeps[problem.name].append(measure(problem, options))
-            rates.append(sweeps[problem.name][-1].pop("mm_flops_per_second"))
+            sweeps[problem.name].append(measure(problem, options, first_sweep=sweep == 0))
             tiny_calls.append(tiny_call_seconds())
+    rows = [merged(each) for each in sweeps.values()]
     results = {
         "version": 1,
         "processor": processor(),
         "threads": options.threads,
         "backend": backend.description,
         "torch": torch.__version__,
-        "mm_flops_per_second": max(rates),
+        "mm_flops_per_second": max(row["mm_flops_per_second"] for row in rows),
         "tiny_call_seconds": {name: min(each[name] for each in tiny_calls) for name in tiny_calls[0]},
-        "rows": [merged(rows) for rows in sweeps.values()],
+        "rows": rows,
     }
     print(report.markdown(results))
     (options.output / "cpu.json").write_text(json.dumps(results, indent=2) + "\n")

@@ -155,9 +155,11 @@ def markdown(results: Row) -> str:
     rows, targets, tiny = results["rows"], _targets(results), results["tiny_call_seconds"]
     shown = [target for target in targets if any(target.ratio(row, "forward") for row in rows)]
     tiny_ratio = tiny["ours"] / tiny["SDPA"]
+    busiest = min(rows, key=lambda row: row["mm_flops_per_second"])
     sections = [
         f"{results['processor']}, {results['threads']} threads, {results['backend']}, "
-        f"torch {results['torch']}; `torch.mm` reached {results['mm_flops_per_second'] / 1e9:.0f} GFLOP/s. "
+        f"torch {results['torch']}; `torch.mm` reached {results['mm_flops_per_second'] / 1e9:.0f} GFLOP/s "
+        f"({busiest['mm_flops_per_second'] / 1e9:.0f} beside {busiest['name']}, its lowest). "
         "Each cell is forward / training (forward plus backward).",
         "Time in ms:",
         _contenders_table(rows, "seconds", 1e-3),

@@ -48,14 +48,15 @@ def test_report(benchmark):
 
 
 def test_sweeps_keep_the_best_times_and_all_turns(benchmark):
-    sweeps = [
-        {"seconds": {"forward": {"ours": a, "SDPA": b}}, "turns": {"forward": {"unfused": [(a, b)]}}}
-        for a, b in ((1, 9), (2, 7))
-    ]
-    assert benchmark.merged(sweeps) == {
-        "seconds": {"forward": {"ours": 1, "SDPA": 7}},
-        "turns": {"forward": {"unfused": [(1, 9), (2, 7)]}},
-    }
+    def row(ours, rival, turns, rate):
+        return {
+            "seconds": {"forward": {"ours": ours, "SDPA": rival}},
+            "turns": {"forward": {"unfused": turns}},
+            "mm_flops_per_second": rate,
+        }
+
+    sweeps = [row(1, 9, [(3, 1)], 50), row(2, 7, [(5, 2)], 60)]
+    assert benchmark.merged(sweeps) == row(1, 7, [(3, 1), (5, 2)], 60)
 
 
 def test_turns_leave_out_the_first_call_and_keep_a_quiet_moment_to_itself(benchmark):
