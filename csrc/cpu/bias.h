@@ -157,11 +157,12 @@ class BiasSums {
     double* partial = sums + part * problem.heads * volume;
     std::fill_n(partial + kv_head * per_kv_head, per_kv_head, 0.0);
     const Range tasks = Range{0, problem.batch * plan.tasks_per_map()}.part(part, parts);
+    const Task first_of_next_job =
+        kv_head + 1 < problem.kv_heads ? task_of(kv_head + 1, tasks.begin) : task_of(0, tasks.end);
     Task next = task_of(kv_head, tasks.begin);
-    for (int64_t i = tasks.begin + 1; i <= tasks.end; ++i) {
-      const bool other_head = i == tasks.end && kv_head + 1 < problem.kv_heads;
+    for (int64_t i = tasks.begin; i < tasks.end; ++i) {
       const Task task = next;
-      next = other_head ? task_of(kv_head + 1, tasks.begin) : task_of(i == tasks.end ? 0 : kv_head, i);
+      next = i + 1 < tasks.end ? task_of(kv_head, i + 1) : first_of_next_job;
       if (!task.own.empty()) visit(task, next, partial);
     }
   }

@@ -11,7 +11,7 @@ from natten._backends import select
 from natten._backends.interface import accumulation_dtype
 from natten._ops import decompositions
 from natten._ops.op import BIAS, HEADS_LAST, LOGSUMEXP, Op, Result
-from natten._ops.validation import Shape, check_backward, check_example, check_forward
+from natten._ops.validation import Shape, check_backward, check_example, check_forward, describe
 
 _WINDOW = "SymInt[] kernel_size_, SymInt[] dilation_, bool[] is_causal_, float? scale"
 
@@ -128,23 +128,17 @@ class Backward(_FusedOp):
     layouts = (HEADS_LAST, LOGSUMEXP, HEADS_LAST, HEADS_LAST, HEADS_LAST, BIAS, HEADS_LAST, LOGSUMEXP)
     follows_autocast = False  # it runs in the precision that the forward op ran in
 
+    def _checked(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        """The arguments in the order of `check_backward`."""
+        return (self.rank, *args[:2], *args[6:8], *args[2:6], *args[8:13])
+
     @staticmethod
     def _differentiated_bias(args: Sequence[Any]) -> Tensor | None:
         return args[5] if args[13] else None
 
     def kernel(self, *args: Any) -> tuple[Tensor, ...]:
         grad_output, grad_logsumexp, query, key, value, bias, output, logsumexp = args[:8]
-        kernel_size, dilation, is_causal, scale, stride = args[8:13]
-        checked = (grad_output, grad_logsumexp, output, logsumexp, query, key, value, bias)
-        window, scale, _, _, precise, is_empty = check_backward(
-            self.rank,
-            *[None if each is None else (each.shape, each.dtype, each.device) for each in checked],
-            tuple(kernel_size),
-            tuple(dilation),
-            tuple(is_causal),
-            scale,
-            None if stride is None else tuple(stride),
-        )
+        window, scale, _, _, precise, is_empty = check_backward(*describe(*self._checked(args)))
         grads = (query.new_empty(*query.shape), key.new_empty(*key.shape), value.new_empty(*value.shape))
         wanted = self._differentiated_bias(args)
         grad_bias = None if wanted is None else wanted.new_empty(*wanted.shape, dtype=precise)
@@ -158,7 +152,7 @@ class Backward(_FusedOp):
         return (*grads, query.new_empty(0) if grad_bias is None else _as(grad_bias, bias.dtype))
 
     def fake(self, *args: Any) -> tuple[Tensor, ...]:
-        check_example(check_backward, self.rank, *args[:2], *args[6:8], *args[2:6], *args[8:13])
+        check_example(check_backward, *self._checked(args))
         bias = self._differentiated_bias(args)
         grads = [tensor.new_empty(tensor.shape) for tensor in args[2:5]]
         return (*grads, args[2].new_empty(0) if bias is None else bias.new_empty(bias.shape))
