@@ -98,11 +98,11 @@ def _why_it_raises(case: Case, inner: InnerCall, error: Exception) -> tuple[str,
             "Leave checks of values to the real kernel."
         )
     omitted = any(isinstance(change.value, Omitted) for change in case.variation.of(SetArgument))
-    if isinstance(error, TypeError) and (omitted or "argument" in str(error)):
+    if wording.lacks_argument(error) or (omitted and isinstance(error, TypeError)):
         return "Torch drops arguments that equal their default before it calls the fake kernel.", (
             "Give the fake kernel the same parameters and defaults as the schema."
         )
-    if "NoneType" in str(error):
+    if wording.uses_none(error):
         return "The fake kernel uses an optional argument that is None.", "Test it with `is not None` first."
     if any(tensor.numel() == 0 for tensor in inner.call.tensors.values()):
         return (

@@ -100,11 +100,7 @@ def calls_itself(event: Event) -> bool:
     return any(call.name in same for call in _next_calls(event))
 
 
-def was_cut_short(event: Event) -> bool:
-    """A checkpoint stops recomputing once its last op has saved its inputs, before the kernel runs."""
-    below = {call.name.removeprefix("aten::") for child in event.children for call in child.walk()}
-    return (
-        event.name.startswith("aten::")
-        and below - {*_PYTHON_DISPATCH} == {"detach"}
-        and not event.device_time
-    )
+def ran_no_kernel(event: Event) -> bool:
+    """A checkpoint had cached its result, or stopped recomputing once this op had saved its inputs."""
+    below = {call.name.removeprefix("aten::") for child in _next_calls(event) for call in child.walk()}
+    return below - {*_PYTHON_DISPATCH} == {"detach"} and not event.device_time

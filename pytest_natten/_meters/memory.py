@@ -23,7 +23,7 @@ from pytest_natten._meters.reading import (
 )
 from pytest_natten._meters.saved_tensors import SavedTensors
 from pytest_natten._model.breaks import FALLBACK
-from pytest_natten._torch_private import dynamo
+from pytest_natten._torch_private import dynamo, wording
 from pytest_natten._torch_private import meters_memory as private
 
 __all__ = ["BudgetPoint", "BudgetSweep", "MemoryUse", "activation_memory"]
@@ -74,10 +74,12 @@ class MemoryUse(Reading):
         if name == GRAPH_REPLAY:
             self._missing[name] = "a replay works in memory that was allocated when it was captured"
 
-    def __exit__(self, error_type: type[BaseException] | None, error: object, *_: object) -> None:
+    def __exit__(
+        self, error_type: type[BaseException] | None, error: BaseException | None, _: object
+    ) -> None:
         __tracebackhide__ = True
         self._stack.close()
-        if error_type is RuntimeError and "support saved tensor hooks" in str(error):
+        if error and wording.refuses_saved_tensor_hooks(error):
             raise RuntimeError(
                 "activation_memory cannot measure torch.func.grad, vjp, jacrev or hessian, which hide what "
                 "they save. Measure the function that they differentiate, with inputs that require grad."

@@ -21,7 +21,13 @@ from pytest_natten._meters.trace import NOTE_PREFIX
 from pytest_natten._torch_private import meters_dispatch as dispatch
 from pytest_natten._torch_private.meters_flex import FLEX_OPS, SCORE_MODS
 from pytest_natten._torch_private.meters_inductor import GraphRun, watching_graphs
-from pytest_natten._torch_private.meters_taps import span, tapping, unobserved, watching_compiled_backward
+from pytest_natten._torch_private.meters_taps import (
+    showing_custom_ops,
+    span,
+    tapping,
+    unobserved,
+    watching_compiled_backward,
+)
 
 MATH_ATTENTION = "aten::_scaled_dot_product_attention_math"
 
@@ -119,6 +125,7 @@ class Notes:
     def taking(self) -> Iterator[None]:
         tapped = {*self._formulas.reading_tensors(), *attention.FUSED_LAYERS, MATH_ATTENTION}
         with (
+            showing_custom_ops(),
             watching_compiled_backward(lambda steps: self._noting(CompiledBackward(steps))),
             tapping(tapped, products.PER_SEQUENCE, self._on_op),
             watching_graphs(self._noting, mask_inputs),

@@ -23,6 +23,7 @@ from pytest_natten._meters.notes import MATH_ATTENTION, Arguments, CompiledBackw
 from pytest_natten._meters.trace import COMPILED_GRAPH, GRAPH_LAUNCHES, NODE_PREFIX, Event, Trace
 from pytest_natten._torch_private import meters_dispatch as dispatch
 from pytest_natten._torch_private.meters_inductor import GraphRun
+from pytest_natten._torch_private.meters_taps import ops_hidden_from_the_profiler
 
 GENERATED_KERNELS = "(Inductor's kernels)"
 
@@ -30,6 +31,7 @@ RECOMPUTATION = "(recomputation)"
 
 _MAY_BE_MASKED = "it is counted whole, though its scores may be masked"
 _NO_FORMULA = "it has no FLOP formula"
+_UNRECORDED = "if it ran, this torch's profiler left it out: use the call or block form of op_profile"
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,7 @@ class CallFinder:
     def _product_calls(self, event: Event, place: _Place) -> list[ProfiledCall]:
         """For an op that has a formula."""
         name, note = event.name, self._attached.get(id(event))
-        if place.phase == RECOMPUTE and events.was_cut_short(event):
+        if place.phase == RECOMPUTE and events.ran_no_kernel(event):
             return []
         if events.went_to_python(event):
             return self._inner_calls(event, place)
@@ -293,4 +295,7 @@ class CallFinder:
                 self.problems.setdefault(name, f"it is counted as if it had no mask, since {reason}")
         if self._notes is None and GRAPH_REPLAY not in self.problems:
             self.problems |= dict.fromkeys(trace.stray_kernels, "it was launched outside any op")
+        if self._notes is None:
+            hidden = set(map(dispatch.op_name, ops_hidden_from_the_profiler())) - {call.op for call in calls}
+            self.problems |= dict.fromkeys(sorted(filter(self._formulas.covers, hidden)), _UNRECORDED)
         return calls

@@ -161,18 +161,20 @@ class CheckRun:
                 self._avoid(death, owner)
         found: list[Failure] = []
 
-        def is_new(failure: Failure, kinds: frozenset[str]) -> bool:
+        def is_new(failure: Failure) -> bool:
             alike = (known.input_kinds for known in found if known.mismatch.code == failure.mismatch.code)
-            return not any(is_no_worse(kinds, known) for known in alike)
+            return not any(is_no_worse(failure.input_kinds, known) for known in alike)
 
         def adds_faults(variation: Variation) -> bool:
             subject, before = self._session.subject, len(found)
-            while (failure := self._try(variation)) and is_new(failure, kinds_of(variation, subject)):
-                shrinks = self._check.inputs and variation.sample not in subject.stood_in_for
-                budget = _COMPILE_SHRINK_ATTEMPTS if self._check.compiles else _SHRINK_ATTEMPTS
-                failure = failure._replace(input_kinds=kinds_of(variation, subject))
+            kinds = kinds_of(variation, subject)
+            shrinks = self._check.inputs and variation.sample not in subject.stood_in_for
+            budget = _COMPILE_SHRINK_ATTEMPTS if self._check.compiles else _SHRINK_ATTEMPTS
+            while (failure := self._try(variation)) and is_new(
+                failure := failure._replace(input_kinds=kinds)
+            ):
                 failure = shrink(failure, self._try_smaller, budget) if shrinks else failure
-                found.extend([failure] if is_new(failure, failure.input_kinds) else [])
+                found.extend([failure] if is_new(failure) else [])
                 if failure.input_kinds or failure.death or not self._exhaustive:
                     break
                 # It shows on every input, so the check may look past it, here too.

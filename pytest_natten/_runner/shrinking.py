@@ -42,7 +42,7 @@ def kinds_of(variation: Variation, subject: Subject) -> frozenset[str]:
     # A spec's samples come in every dtype. Which recorded call is first depends on the tests that ran.
     dtype = subject.samples[variation.sample].dtype
     if not (subject.recorded or variation.of(Cast)) and dtype not in (None, subject.samples[0].dtype):
-        kinds.add(f"dtypes.{Cast((), dtype).detail}")
+        kinds.add(f"dtypes.{str(dtype).removeprefix('torch.')}")
     return frozenset(kinds)
 
 

@@ -9,6 +9,7 @@ from unittest.mock import patch
 import torch
 from torch._C import DispatchKey
 from torch._guards import TracingContext
+from torch._library.custom_ops import OPDEFS
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -27,6 +28,29 @@ def span(name: str) -> AbstractContextManager[Any]:
 def unobserved() -> AbstractContextManager[Any]:
     """Hides a meter's own ops from every dispatch mode."""
     return _disable_current_modes()
+
+
+def ops_hidden_from_the_profiler() -> list[Any]:
+    """From torch 2.14, a `custom_op` takes a short cut past the dispatcher, where the profiler listens."""
+    defined = (definition._opoverload for definition in list(OPDEFS.values()))
+    return [op for op in defined if getattr(op, "_pyobj_dispatcher", None)]
+
+
+@contextmanager
+def showing_custom_ops() -> Iterator[None]:
+    """Closes that short cut, also for ops that are defined meanwhile."""
+    if not (enable := getattr(OpOverload, "_enable_pyobj_dispatch", None)):
+        yield
+        return
+    hidden = ops_hidden_from_the_profiler()
+    for op in hidden:
+        enable(op, False)
+    try:
+        with patch.object(OpOverload, "_enable_pyobj_dispatch", lambda op, *_: hidden.append(op)):
+            yield
+    finally:
+        for op in hidden:
+            enable(op, True)
 
 
 def _key_to_override(op: OpOverload, key: str) -> str | None:

@@ -62,3 +62,15 @@ def reads_missing_memory(error: BaseException) -> bool:
 
 def is_limit_of_vmap(error: BaseException) -> bool:
     return bool(re.search(r"^vmap:|vmap-ing|functorch", str(error)))
+
+
+def lacks_argument(error: BaseException) -> bool:
+    return isinstance(error, TypeError) and "argument" in str(error)
+
+
+def uses_none(error: BaseException) -> bool:
+    return "NoneType" in str(error)
+
+
+def refuses_saved_tensor_hooks(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and "support saved tensor hooks" in str(error)

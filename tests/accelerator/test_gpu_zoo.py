@@ -37,13 +37,19 @@ def test_every_check_for_gpus_has_a_fault():
 
 @needs_nvcc
 def test_the_kernels_build():
-    assert all(hasattr(gpu_zoo.library(), name) for name in FAULTS)
+    assert all(hasattr(gpu_zoo.library(), fault.backward or name) for name, fault in FAULTS.items())
 
 
 @pytest.mark.parametrize("name", ["rounds_towards_zero", "sum_without_atomics", "rows_on_the_y_axis"])
 def test_the_fake_and_cpu_kernels_are_right(name):
     report = report_on(HEALTHY[name], name, ["fake.shape", "reference.values"], "cpu")
     assert {result.status for result in report.results} == {"passed"}
+
+
+def test_the_backward_is_right():
+    name = "backward_on_the_default_stream"
+    (result,) = report_on(HEALTHY[name], name, ["grad.values"], "cpu").results
+    assert result.status == "passed"
 
 
 @needs_gpu

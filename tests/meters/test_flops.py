@@ -205,9 +205,10 @@ def test_counting_leaves_a_compiled_function_compiled(count_flops):
     compiled = torch.compile(
         lambda x: checkpoint(model, x, use_reentrant=False), backend=backend, fullgraph=True
     )
-    for _ in range(2):
+    # In torch 2.9, every dispatch mode fails the guards of compiled code.
+    for compiles in (1, 2 if torch.__version__ < "2.10" else 1):
         flops = count_flops(compiled, leaf(4, 5), backward=True)
-        assert (flops.forward, flops.backward, backend.frame_count) == (240, 720, 1)
+        assert (flops.forward, flops.backward, backend.frame_count) == (240, 720, compiles)
     assert compiled(leaf(4, 5)).grad_fn.name() == "CompiledFunctionBackward"
 
 

@@ -90,8 +90,9 @@ def test_a_break_is_reported_once_at_its_line(assert_fullgraph, fn, fix):
 
 
 def test_it_is_stricter_than_torchs_fullgraph(assert_fullgraph):
-    compiled = torch.compile(scale, backend="eager", fullgraph=True)
-    compiled(X)
+    # After torch 2.9, fullgraph=True implies this setting.
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        torch.compile(scale, backend="eager", fullgraph=True)(X)
     assert breaks_of(assert_fullgraph, scale, X)
 
 

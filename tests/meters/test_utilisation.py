@@ -76,6 +76,21 @@ def test_an_op_without_a_formula_is_named(op_profile):
     assert "not counted: meters_profile::opaque: it has no FLOP formula" in str(profile)
 
 
+def test_an_op_that_is_defined_in_the_block_is_named(op_profile):
+    with op_profile() as profile:
+        schema = "(Tensor x) -> Tensor"
+        torch.library.custom_op("meters_profile::late", torch.clone, mutates_args=(), schema=schema)(leaf(3))
+    assert list(profile.uncounted) == ["meters_profile::late"]
+
+
+def test_a_recorded_custom_op_is_counted_or_named(op_profile):
+    with torch.profiler.profile(record_shapes=True) as profiler:
+        opaque(torch.ones(3))
+    profile = op_profile(profiler, formulas={opaque: lambda x, out_shape: 7})
+    is_named = "meters_profile::opaque" in profile.uncounted
+    assert (profile.flops(), is_named) == ((7, False) if torch.__version__ < "2.14" else (0, True))
+
+
 class Attention(nn.Module):
     def __init__(self):
         super().__init__()

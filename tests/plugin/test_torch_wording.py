@@ -89,3 +89,18 @@ def test_numpy_on_a_parameter():
 @pytest.mark.parametrize("function", [lambda x: x.sum().item(), lambda x: x.nonzero(), Doubles.apply])
 def test_limits_of_vmap(function):
     assert wording.is_limit_of_vmap(error_of(lambda: torch.vmap(function)(torch.ones(2, 3))))
+
+
+def test_an_op_that_is_not_registered():
+    assert wording.missing_op(str(error_of(lambda: torch.ops.aten.no_such_op))) == ("aten", "no_such_op")
+
+
+def test_slips_in_a_fake_kernel():
+    assert wording.lacks_argument(error_of(lambda: (lambda x, dim: x)(1)))
+    assert wording.uses_none(error_of(lambda: torch.empty_like(None)))
+
+
+def test_saved_tensor_hooks_under_a_functional_gradient():
+    with torch.autograd.graph.save_on_cpu():
+        error = error_of(lambda: torch.func.grad(torch.sum)(torch.ones(2)))
+    assert wording.refuses_saved_tensor_hooks(error)
