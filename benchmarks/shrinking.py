@@ -45,10 +45,11 @@ def by_hypothesis(failure, attempt):
             smallest.append(found)
             data.mark_interesting(InterestingOrigin(AssertionError, None, None, (), ()))
 
-    smallest = [failure]
+    smallest, failure.case.session.shrinking = [failure], True  # so that both meet the same checks
     runner = ConjectureRunner(test, settings=hypothesis.settings(database=None, deadline=None))
     runner.cached_test_function([True] * len(others) + sizes)
     runner.shrink_interesting_test_cases()
+    failure.case.session.shrinking = False
     return min(smallest, key=elements)
 
 

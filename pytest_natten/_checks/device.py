@@ -12,7 +12,7 @@ from pytest_natten._checks import scripts as s
 from pytest_natten._checks.fake import run_fake
 from pytest_natten._checks.registry import Mismatch, check, differing
 from pytest_natten._checks.scripts import devices as programs
-from pytest_natten._checks.uses import Program, Use, held_to_plain, needs_plain_inputs, plain_results
+from pytest_natten._checks.uses import Program, Use, held_to_plain, needs_results, plain_results
 from pytest_natten._harness.backward import GRADIENT, baseline, run_both_ways, working_labels
 from pytest_natten._harness.case import Case
 from pytest_natten._harness.compare import Comparison, Difference, precision_of, systematic
@@ -59,9 +59,7 @@ def needs_accelerator(root: Case) -> None:
 
 def _needs_results(root: Case) -> None:
     needs_accelerator(root)
-    needs_plain_inputs(root)
-    if not root.eager.values:
-        raise Skip("the op returns nothing and writes to nothing")
+    needs_results(root)
 
 
 def _needs_cuda(root: Case) -> None:

@@ -474,8 +474,7 @@ def values(case: Case) -> Mismatch | None:
             part="backward",
             script=s.works(s.run(s.inputs(), labels)),
         )
-    if not case.repeats:
-        raise Skip("the op draws from a random generator of its own")
+    case.skip_unless_it_repeats()
     if not any(case.call.tensors[label].numel() for label in labels):
         return None
     by_reference = _against_reference(case, labels)

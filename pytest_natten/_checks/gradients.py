@@ -307,8 +307,7 @@ def _kept_state(
 def repeatable(case: Case) -> Mismatch | None:
     """The backward overwrites nothing, can run twice, and is not confused by a forward in between."""
     labels = needs_backward(case)
-    if not case.repeats:
-        raise Skip("the op draws from a random generator of its own")
+    case.skip_unless_it_repeats()
     expected, other = only_gradients(backward_of(case)), case.with_other_values()
     graph = Graph(case, case.call.copy(), labels)
     tensors = s.inputs()

@@ -63,10 +63,11 @@ def _skip_if_explained(check: Check, case: Case, mismatch: Mismatch, selected: f
     culprit = memory.culprit(case)
     if not culprit and mismatch.uses_other_values and (other := case.with_other_values()):
         culprit = memory.culprit(other)
-    if culprit and (case.session.shrinking or (culprit in selected and memory.fails(case.root, culprit))):
+    if culprit and culprit in selected and not case.session.shrinking and memory.fails(case.root, culprit):
         raise Skip(f"the result holds stray memory; see {culprit}")
     if culprit:
         mismatch.cause, mismatch.fix = "The result holds stray memory on this input.", f"See {culprit}."
+        mismatch.holds_stray_memory = True
 
 
 def _fails_either_way(check: Check, case: Case, mismatch: Mismatch) -> bool:

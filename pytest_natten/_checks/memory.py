@@ -50,8 +50,7 @@ class Finding(NamedTuple):
 
 
 def _examine(case: Case) -> Finding | None:
-    if not case.repeats:
-        raise Skip("the op draws from a random generator of its own")
+    case.skip_unless_it_repeats()
     # Neighbouring inputs take turns with the poisons, which costs less than all poisons on each.
     turn = zlib.crc32(str(case.variation).encode()) % len(POISONS)
     for poison in [POISONS[turn]] if case.variation.changes and not case.session.shrinking else POISONS:

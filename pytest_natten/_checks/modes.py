@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,7 @@ from pytest_natten._inputs.call import Call, is_inexact, is_plain
 from pytest_natten._inputs.variations import Impossible, Resize, Variation
 from pytest_natten._planning import planner
 from pytest_natten._torch_private import wording
+from pytest_natten._util.paths import is_users_file
 
 
 def _same_as_eager(
@@ -104,7 +106,13 @@ def grad_enabled(case: Case) -> Mismatch | None:
 def _is_for_inference(case: Case, error: BaseException) -> bool:
     """An op with no backward may refuse outright an input that requires grad."""
     is_trained = differentiable(case).labels or case.sample.requires_grad
-    return wording.declines(error) or not (is_trained or wording.needs_detach_for_numpy(error))
+    # Code with a `ctx` is there to give the op a backward.
+    in_autograd_code = any(
+        "ctx" in frame.f_locals and is_users_file(frame.f_code.co_filename)
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
+    is_a_bug = wording.is_slip(error) or wording.needs_detach_for_numpy(error) or in_autograd_code
+    return wording.declines(error) or not (is_trained or is_a_bug)
 
 
 def _unless_refused_in_any_mode(case: Case, mismatch: Mismatch | None) -> Mismatch | None:

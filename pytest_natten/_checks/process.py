@@ -5,7 +5,13 @@ import sys
 from pytest_natten._checks import scripts as s
 from pytest_natten._checks.registry import Mismatch, check
 from pytest_natten._checks.scripts import programs
-from pytest_natten._checks.uses import Program, Use, held_to_plain, needs_plain_inputs, plain_results
+from pytest_natten._checks.uses import (
+    Program,
+    Use,
+    held_to_plain,
+    needs_results,
+    plain_results,
+)
 from pytest_natten._harness.backward import working_labels
 from pytest_natten._harness.case import Case
 from pytest_natten._harness.errors import OpError, Skip
@@ -30,14 +36,8 @@ _FORK = Use(
 )
 
 
-def _needs_results(root: Case) -> None:
-    needs_plain_inputs(root)
-    if not root.eager.values:
-        raise Skip("the op returns nothing and writes to nothing")
-
-
 def _needs_fixed_results(root: Case) -> None:
-    _needs_results(root)
+    needs_results(root)
     if root.eager.random:
         raise Skip("the op is random")
 
@@ -46,7 +46,7 @@ def _needs_fixed_results(root: Case) -> None:
     "process.leaks",
     occasional=True,
     inputs=planner.other_arguments,
-    needs=_needs_results,
+    needs=needs_results,
     severity="crash",
     uses=("backward",),
 )

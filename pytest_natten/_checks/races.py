@@ -20,8 +20,7 @@ _LOOSEST = 0.1  # lost updates would fit within a wider tolerance
 
 def _needs_fixed_results(root: Case) -> None:
     needs_accelerator(root)
-    if not root.repeats:
-        raise Skip("the op draws from a random generator of its own")
+    root.skip_unless_it_repeats()
 
 
 def _many_blocks(root: Case) -> list[Variation]:

@@ -48,6 +48,7 @@ class Mismatch:
     error: BaseException | None = None
     shown: Call | None = None  # the input at fault, if it is not the case's own
     inner: OpOverload | None = None  # the op at fault, if it is one that the function calls
+    holds_stray_memory: bool = False
 
     @property
     def uses_other_values(self) -> bool:

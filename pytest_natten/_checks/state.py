@@ -15,11 +15,11 @@ from pytest_natten._harness import state
 from pytest_natten._harness.backward import Graph, working_labels
 from pytest_natten._harness.case import AFTER, Case, Values, frozen, output_values, same_bits
 from pytest_natten._harness.compare import Difference, first_difference
-from pytest_natten._harness.errors import OpError, Skip
+from pytest_natten._harness.errors import OpError
 from pytest_natten._harness.session import OpSession
 from pytest_natten._harness.tracing import forward_ops, inner_calls, record
 from pytest_natten._inputs.build import build
-from pytest_natten._inputs.call import Call, is_plain
+from pytest_natten._inputs.call import Call, as_bytes, is_plain
 from pytest_natten._inputs.variations import Fill, SetArgument, Variation
 from pytest_natten._planning import planner
 from pytest_natten._torch_private import ops
@@ -154,9 +154,7 @@ def _run_in_order(variations: Sequence[Variation], written: frozenset[str], sess
             results[variation] = frozen(
                 output_values(session.invoke(functools.partial(call.apply, sample.function)))
             )
-    data = io.BytesIO()
-    torch.save(results, data)  # a pickled tensor of a newer dtype, such as float8, cannot be loaded
-    return data.getvalue()
+    return as_bytes(results)
 
 
 def _in_new_process(root: Case) -> dict[Variation, Values]:
@@ -208,8 +206,7 @@ def _handed_out_twice(case: Case) -> Mismatch | None:
 @check("state.calls", inputs=planner.core, compares=True)
 def calls_are_independent(case: Case) -> Mismatch | None:
     """A result depends on the arguments alone: no stale cache, counter or reused buffer."""
-    if not case.repeats:
-        raise Skip("the op draws from a random generator of its own")
+    case.skip_unless_it_repeats()
     call = case.call.copy()
     first = case.run(call)
     if difference := first_difference(case, first, case.eager.values):

@@ -145,8 +145,7 @@ def _other_configs(case: Case, launches: list[Launch]) -> list[int]:
 @triton_check("triton.configs", inputs=planner.favouring("sizes"), needs=_needs_autotuner)
 def configs(case: Case) -> Mismatch | None:
     """Every autotune config gives the same result, and tuning leaves the arguments as they were."""
-    if not case.repeats:
-        raise Skip("the op draws from a random generator of its own")
+    case.skip_unless_it_repeats()
     usual = observe(case, Conditions(), POISONS[0])
     comparison = Comparison(case, usual.values)
     if comparison.first_difference(observe(case, Conditions(), POISONS[0]).values):

@@ -129,8 +129,7 @@ def _undefined_inputs(root: Case) -> list[Variation]:
 @triton_check("triton.uninitialised", inputs=_undefined_inputs)
 def uninitialised(case: Case) -> Mismatch | None:
     """No result depends on masked-off lanes, or on memory that nothing wrote."""
-    if not case.repeats:
-        raise Skip("the op draws from a random generator of its own")
+    case.skip_unless_it_repeats()
     try:
         plain = observe(case, Conditions(unwritten=POISONS[0].allocations), POISONS[0])
         return _undefined_lanes(case, plain) or _unwritten_memory(case, plain)
@@ -145,8 +144,7 @@ def _racing_inputs(root: Case) -> list[Variation]:
 @triton_check("triton.races", inputs=_racing_inputs)
 def races(case: Case) -> Mismatch | None:
     """The result does not depend on the order in which a launch's programs run."""
-    if not case.repeats:
-        raise Skip("the op draws from a random generator of its own")
+    case.skip_unless_it_repeats()
     launches = observe(case, Conditions(races=True)).launches
     racing = [launch for launch in launches if launch.race]
     if not racing:

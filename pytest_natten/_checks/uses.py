@@ -50,6 +50,12 @@ def needs_plain_inputs(root: Case) -> None:
         raise Skip("the sample holds a sparse, quantized, nested or subclass tensor")
 
 
+def needs_results(root: Case) -> None:
+    needs_plain_inputs(root)
+    if not root.eager.values:
+        raise Skip("the op returns nothing and writes to nothing")
+
+
 def plain_results(case: Case, plain: Program) -> Values:
     try:
         return plain.run(case, case.call)

@@ -1,13 +1,11 @@
 """Source that rebuilds the tensors of a call: written out if they are small, else loaded from a file."""
 
-import io
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from pytest_natten._inputs.call import Call, by_storage
+from pytest_natten._inputs.call import Call, as_bytes, by_storage
 from pytest_natten._inputs.layouts import has_odd_strides
 from pytest_natten._inputs.source import literal
 from pytest_natten._util.files import write_atomically
@@ -50,9 +48,8 @@ def _inline(call: Call) -> list[str] | None:
 
 def saved(value: Any, name: str, script_path: Path) -> str:
     """Saves it next to the script, and returns the expression that loads it."""
-    data, path = io.BytesIO(), script_path.with_suffix(f".{name}.pt")
-    torch.save(value, data)
-    write_atomically(path, data.getvalue())
+    path = script_path.with_suffix(f".{name}.pt")
+    write_atomically(path, as_bytes(value))
     return f"torch.load(os.path.join(os.path.dirname(__file__), {path.name!r}))"
 
 

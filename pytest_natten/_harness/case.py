@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pytest_natten._harness import state, strays
-from pytest_natten._harness.errors import OpError
+from pytest_natten._harness.errors import OpError, Skip
 from pytest_natten._harness.session import OpSession
 from pytest_natten._inputs import overloads
 from pytest_natten._inputs.build import build
@@ -205,6 +205,10 @@ class Case:
     def repeats(self) -> bool:
         """The same seed gives the same result."""
         return not (self.eager.random and self._cache.get("own generator"))
+
+    def skip_unless_it_repeats(self) -> None:
+        if not self.repeats:
+            raise Skip("the op draws from a random generator of its own")
 
     def run(self, call: Call, function: Callable[..., Any] | None = None, where: str = "the op") -> Values:
         """Call the op on exactly these tensors, which it may write to."""

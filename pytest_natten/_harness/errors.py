@@ -39,6 +39,10 @@ class Skip(Exception):
     """Raised by a check that does not apply to this input. The argument is the reason."""
 
 
+class ReferenceRefuses(Skip):
+    """The op takes the input, and there is nothing to compare its result with."""
+
+
 def _shortened(line: str) -> str:
     """A C++ error may start with the path of its source file on the machine that built it."""
     line = _LONG_PATH.sub(r"\1", line.strip())

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pytest_natten._harness.case import AFTER, Case, Values, output_values, same_bits
-from pytest_natten._harness.errors import OpError, Skip, summarize
+from pytest_natten._harness.errors import OpError, ReferenceRefuses, Skip, summarize
 from pytest_natten._inputs.call import Call
 from pytest_natten._inputs.variations import Omitted, Overload, SetArgument
 from pytest_natten._torch_private import ops
@@ -77,7 +77,8 @@ def run_reference(case: Case, call: Call) -> Values:
         if changed or not values:
             return {label: given.tensors[label.removesuffix(AFTER)] for label in after}
         return dict(zip(after, values.values(), strict=False))
-    if len(values) > len(labels) and len(values) != len(labels) + len(after):
+    has_too_many = len(values) > len(labels) and len(values) != len(labels) + len(after)
+    if has_too_many or values.keys() <= set(labels):  # named results may come in any order
         labels = list(values)
     return {**dict(zip([*labels, *after], values.values(), strict=False)), **changed}
 
@@ -89,7 +90,7 @@ def reference_values(case: Case) -> Values:
         try:
             return run_reference(case, case.call)
         except OpError as failure:
-            return Skip(f"the reference raises {summarize(failure.error, 1)}")
+            return ReferenceRefuses(f"the reference raises {summarize(failure.error, 1)}")
         except Skip as skip:
             return skip
 

@@ -1,5 +1,6 @@
 """The arguments of one call, by name, and exact copies of them."""
 
+import io
 from collections.abc import Callable, Mapping
 from functools import cache, cached_property
 from typing import Any
@@ -50,6 +51,13 @@ def in_double(tensor: Tensor) -> Tensor:
     """In float64 or complex128: on its own device if that has them, else on the CPU."""
     tensor = tensor if has_float64(tensor.device) else tensor.cpu()
     return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
+def as_bytes(content: Any) -> bytes:
+    """Unlike pickle, it keeps shared storages together, and knows newer dtypes such as float8."""
+    data = io.BytesIO()
+    torch.save(content, data)
+    return data.getvalue()
 
 
 def view_storage(storage: torch.UntypedStorage, like: Tensor, offset: int) -> Tensor:
@@ -116,21 +124,22 @@ class Call:
         self.positional = positional
 
     @cached_property
-    def _leaves(self) -> dict[str, Any]:
+    def leaves(self) -> dict[str, Any]:
+        """Everything inside the arguments, by label."""
         return {label: leaf for name, value in self.arguments.items() for label, leaf in leaves(value, name)}
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
         """The plain tensors, by label."""
-        return {label: leaf for label, leaf in self._leaves.items() if is_plain(leaf)}
+        return {label: leaf for label, leaf in self.leaves.items() if is_plain(leaf)}
 
     @cached_property
     def all_tensors(self) -> dict[str, Tensor]:
-        return {label: leaf for label, leaf in self._leaves.items() if isinstance(leaf, Tensor)}
+        return {label: leaf for label, leaf in self.leaves.items() if isinstance(leaf, Tensor)}
 
     @property
     def has_generator(self) -> bool:
-        return any(isinstance(leaf, torch.Generator) for leaf in self._leaves.values())
+        return any(isinstance(leaf, torch.Generator) for leaf in self.leaves.values())
 
     @property
     def elements(self) -> int:

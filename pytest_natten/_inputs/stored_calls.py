@@ -1,15 +1,14 @@
 """Recorded calls in a file, with the statements that register their op in another process."""
 
 import importlib
-import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from pytest_natten._inputs.call import Call
+from pytest_natten._inputs.call import Call, as_bytes
 from pytest_natten._inputs.recording import Rank, RecordedCall, Target
 from pytest_natten._util.files import write_atomically
 
@@ -26,12 +25,6 @@ class StoredCalls(NamedTuple):
         exec("\n".join(self.statements), {"importlib": importlib, "sys": sys, "torch": torch})
 
 
-def _as_bytes(content: Any) -> bytes:
-    data = io.BytesIO()
-    torch.save(content, data)
-    return data.getvalue()
-
-
 def save(path: Path, stored: StoredCalls) -> bool:
     """Returns whether it could: some arguments cannot be saved, and a disk can be full."""
     calls = [
@@ -40,7 +33,7 @@ def save(path: Path, stored: StoredCalls) -> bool:
     ]
     content = {"version": VERSION, **stored._asdict(), "calls": calls}
     try:
-        write_atomically(path, _as_bytes(content), durable=False)
+        write_atomically(path, as_bytes(content), durable=False)
     except Exception:
         return False
     return True

@@ -97,7 +97,7 @@ def _by_cause(results: Sequence[Result]) -> Iterator[str]:
 
 
 class ConformanceError(AssertionError):
-    """At least one check failed, or met an error."""
+    """A check failed or met an error, or all were skipped."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -126,14 +126,16 @@ class Report:
         return not (self.failures or self.errors)
 
     def raise_for_failures(self) -> None:
-        """Raise ConformanceError unless the report is ok."""
+        """Raise ConformanceError unless the report is ok, and some check passed."""
         __tracebackhide__ = True
         if not self.ok:
             raise ConformanceError("\n\n".join(_by_cause([*self.failures, *self.errors])))
+        if not self:
+            raise ConformanceError(f"no check reached a verdict\n{self}")
 
     def __bool__(self) -> bool:
-        # `assert check_op(...)` must be able to fail.
-        return self.ok
+        # `assert check_op(...)` must be able to fail, and must not pass on skips alone.
+        return self.ok and any(result.status == "passed" for result in self.results)
 
     def __repr__(self) -> str:
         statuses = [result.status for result in self.results]

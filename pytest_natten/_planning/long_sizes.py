@@ -25,7 +25,8 @@ _HUGE_WORK, _HUGE_ELEMENTS = 600_000, 1 << 21
 _HUGE_SIZES = (2 * HUGE + 131, HUGE + 131)
 # On an accelerator, past the 65535 blocks of a grid's y and z axes: with 16, 4 or 1 elements to a block.
 _GRID_SIZES = (16 * 65535 + 11, 4 * 65535 + 7, 2 * HUGE + 131)
-_GRID_BUDGET = 64  # times that of the CPU
+_GRID_SPEEDUP = 64  # of the work on elements, over the CPU. Python and launches are no quicker
+_GRID_ELEMENTS = 4 * _HUGE_ELEMENTS
 _LARGEST_INTERMEDIATE = 1 << 22
 _MAX_HUGE_AXES = 6
 _PER_HIDDEN_PRODUCT = 0.001
@@ -50,8 +51,10 @@ def _elements_of_results(case: Case) -> int:
 class _Ladder:
     """Runs one axis at growing lengths, and predicts the cost of the next from the last two."""
 
-    def __init__(self, root: Case, start: Variation, group: SizeGroup, trained: Sequence[str] = ()) -> None:
-        self._trained = trained
+    def __init__(
+        self, root: Case, start: Variation, group: SizeGroup, trained: Sequence[str] = (), speedup: int = 1
+    ) -> None:
+        self._trained, self._speedup = trained, speedup
         self._root, self._start, self._group = root, start, group
         self.reached: Variation | None = None
         self._works: list[tuple[int, float]] = []
@@ -70,7 +73,7 @@ class _Ladder:
                 work = work_of(case, self._trained)
             except Fatal:
                 return False
-            self._works.append((size, work.units))
+            self._works.append((size, work.on_host + work.on_elements / self._speedup))
             self._largest.append((size, work.largest))
             self._elements.append((size, max(case.call.elements, _elements_of_results(case))))
         self.reached = variation or self.reached
@@ -81,7 +84,10 @@ class _Ladder:
             return False
         expected_elements = _extrapolated(self._elements, size)
         hidden = size * expected_elements * _PER_HIDDEN_PRODUCT if self._may_be_quadratic else 0
-        return expected_elements <= elements and _extrapolated(self._works, size) + hidden <= work
+        return (
+            expected_elements <= elements
+            and _extrapolated(self._works, size) + hidden / self._speedup <= work
+        )
 
 
 def _extrapolated(points: Sequence[tuple[int, float]], size: int) -> float:
@@ -142,23 +148,20 @@ def _ends_in_time(root: Case, variation: Variation) -> bool:
     return True
 
 
-def _reaches_1031(ladder: _Ladder, budget: int = 1) -> bool:
+def _reaches_1031(ladder: _Ladder) -> bool:
     # From one length alone, what every call costs looks as if it grew with the length.
     return (
-        ladder.climb(67)
-        and ladder.affords(HUGE, 10 * budget * _HUGE_WORK, 10 * _HUGE_ELEMENTS)
-        and ladder.climb(1031)
+        ladder.climb(67) and ladder.affords(HUGE, 10 * _HUGE_WORK, 10 * _HUGE_ELEMENTS) and ladder.climb(1031)
     )
 
 
-def _huge(
-    root: Case, thin: Variation, group: SizeGroup, sizes: Sequence[int] = _HUGE_SIZES, budget: int = 1
-) -> Iterator[Variation]:
-    ladder = _Ladder(root, thin, group)
-    if not _reaches_1031(ladder, budget):
+def _huge(root: Case, thin: Variation, group: SizeGroup, for_grid: bool = False) -> Iterator[Variation]:
+    sizes, elements = (_GRID_SIZES, _GRID_ELEMENTS) if for_grid else (_HUGE_SIZES, _HUGE_ELEMENTS)
+    ladder = _Ladder(root, thin, group, speedup=_GRID_SPEEDUP if for_grid else 1)
+    if not _reaches_1031(ladder):
         return
     for size in sizes:
-        if ladder.affords(size, budget * _HUGE_WORK, min(budget, 4) * _HUGE_ELEMENTS):
+        if ladder.affords(size, _HUGE_WORK, elements):
             yield from (
                 v for v in _lengthened(thin, group, size) if not must_stop(root) and _ends_in_time(root, v)
             )
@@ -173,7 +176,7 @@ def huge_axes(root: Case, plan: Plan) -> list[Variation]:
             if works(root, variation) and _elements_of_results(root.varied(variation)) < LONG:
                 found.append(variation.plus(*plan.casts_to(torch.bfloat16), Fill("positive")))
         if root.session.device.type != "cpu" and group.size < HUGE:
-            found += itertools.islice(_huge(root, thin, group, _GRID_SIZES, _GRID_BUDGET), 1)
+            found += itertools.islice(_huge(root, thin, group, for_grid=True), 1)
     return list(dict.fromkeys(found))
 
 

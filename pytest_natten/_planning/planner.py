@@ -23,6 +23,14 @@ def plan_of(case: Case) -> Plan:
     return case.session.learn(("plan", case.variation.sample), lambda: make_plan(case.root))
 
 
+def has_fixed_sizes(root: Case) -> bool:
+    """The op or its reference took no other size that was tried, and the user has not said so."""
+    was_tried = not (root.sample.in_backward or root.sample.declared_sizes)
+    return (
+        was_tried and any(tensor.dim() for tensor in root.call.tensors.values()) and not plan_of(root).groups
+    )
+
+
 def at_usual_sizes(case: Case) -> Variation:
     """The case's other changes, without those of size."""
     return plan_of(case).base.plus(*case.variation.minus(*case.variation.of(Resize)).changes)

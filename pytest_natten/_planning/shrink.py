@@ -1,11 +1,13 @@
 """Candidates for a smaller failing input."""
 
+import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 from pytest_natten._inputs.shapes import SizeGroup
 from pytest_natten._inputs.variations import Resize, Variation
 from pytest_natten._inputs.variations.fills import NearSample
-from pytest_natten._inputs.variations.sizes import HUGE, size_in
+from pytest_natten._inputs.variations.sizes import HUGE, LONG, size_in
 
 _SIZES = (1, 2, 3, 5, 9, 17, 33, 65, 129, 257, 513, 1025, 2049, HUGE + 1)
 
@@ -23,6 +25,15 @@ def simpler(variation: Variation, groups: Sequence[SizeGroup]) -> Iterator[Varia
         yield variation.plus(*(Resize(group, cap) for group, size in sizes.items() if size > cap))
     for group, size in sizes.items():
         yield from (variation.plus(Resize(group, smaller)) for smaller in _SIZES if smaller < size)
+
+
+def trades(variation: Variation, groups: Sequence[SizeGroup], longest: int) -> Iterator[Variation]:
+    """One size lower and another higher, at the same product. `longest` is known to be affordable."""
+    sizes = {group: size_in(variation, group) for group in groups}
+    for (falling, size), (rising, other) in itertools.permutations(sizes.items(), 2):
+        for lower in dict.fromkeys((1, (size + 1) // 2)) if size > 1 and other else ():
+            if (higher := math.ceil(size * other / lower)) <= max(longest, LONG):
+                yield variation.plus(Resize(falling, lower), Resize(rising, higher))
 
 
 def size_below(size: int) -> int:

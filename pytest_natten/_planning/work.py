@@ -24,7 +24,8 @@ _NOT_COUNTED = ("torch", "pytest_natten", "importlib")
 
 
 class Work(NamedTuple):
-    units: float
+    on_host: float
+    on_elements: float  # which an accelerator does far sooner
     largest: int  # the elements of the largest tensor that was made on the way
 
 
@@ -33,12 +34,12 @@ class _Counter(InsideKernels):
 
     def __init__(self) -> None:
         super().__init__()
-        self.work, self.largest = 0.0, 0
+        self.work, self.elements, self.largest = 0.0, 0, 0
 
     def built_in(self, op: ops.OpOverload, output: Any) -> Any:
         self.work += _PER_TORCH_CALL
         if is_plain(output) and not op.is_view:
-            self.work += _PER_ELEMENT * output.numel()
+            self.elements += output.numel()
             self.largest = max(self.largest, output.numel())
         return output
 
@@ -78,4 +79,8 @@ def work_of(case: Case, trained: Sequence[str] = ()) -> Work:
     functions = [case.function, *([like_the_op(case, reference)] if reference else [])]
     with case.session.step("count of work", case.variation):
         counters = [_count(case, function, trained) for function in functions]
-    return Work(sum(each.work for each in counters), max(each.largest for each in counters))
+    return Work(
+        sum(each.work for each in counters),
+        _PER_ELEMENT * sum(each.elements for each in counters),
+        max(each.largest for each in counters),
+    )

@@ -57,7 +57,9 @@ def _unchecked_promises(config: pytest.Config, findings: Findings) -> Iterator[s
     results = [verdict.result for verdict in findings.verdicts]
     required = next(iter(channel.received(config, "required")), None)
     asked = results or options.records(config) or options.flag_lines(config, "checks")
-    if not any(map(_is_judged, results)) and (required or (asked and not configuration.is_narrowed(config))):
+    if not any(map(_is_judged, results)) and (
+        required or (asked and not configuration.is_narrowed(config, by_hand=True))
+    ):
         yield f"no op was checked: {_why_nothing_was_judged(findings, options.is_set(config, 'functions'))}"
     elif required:
         judged = {result.check for result in results if _is_judged(result)}

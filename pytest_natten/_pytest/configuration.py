@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterator
 from dataclasses import replace
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -87,16 +90,40 @@ def known_failures(config: pytest.Config) -> list[lines.KnownFailure]:
         raise pytest.UsageError(f"{options.label(name)}: {error}") from None
 
 
-def is_narrowed(config: pytest.Config) -> bool:
-    """The user chose a part of the suite."""
-    choosers = ("keyword", "markexpr", "lf", "deselect", "stepwise")
-    if any(config.getoption(name, None) for name in choosers):
+def _test_files(config: pytest.Config, start: Path) -> Iterator[Path]:
+    for folder, inner, files in os.walk(start):
+        ignored = config.getini("norecursedirs")
+        inner[:] = [name for name in inner if not any(fnmatch(name, pattern) for pattern in ignored)]
+        paths = (Path(folder, name) for name in files)
+        yield from (path for path in paths if any(map(path.match, config.getini("python_files"))))
+
+
+def is_narrowed(config: pytest.Config, by_hand: bool = False) -> bool:
+    """A part of the suite was chosen. With `by_hand`, what `addopts` always leaves out does not count."""
+    typed = " ".join(map(str, config.invocation_params.args))
+    choices = (
+        config.getoption("keyword"),
+        config.getoption("markexpr"),
+        *(config.getoption("deselect") or ()),
+    )
+    if any(choice and (not by_hand or choice in typed) for choice in choices):
+        return True
+    if config.getoption("lf", None) or config.getoption("stepwise", None):
         return True
     if config.args_source != config.ArgsSource.ARGS:
         return False
     given = [(config.invocation_params.dir / argument).resolve() for argument in config.args]
+
+    def is_given(part: Path) -> bool:
+        return any(map(part.is_relative_to, given))
+
+    # A folder that holds every test file is the whole suite.
+    folders = [path for path in given if path.is_dir()]
     whole = [Path(config.rootpath, part).resolve() for part in config.getini("testpaths") or ["."]]
-    return not all(any(part.is_relative_to(path) for path in given) for part in whole)
+    return not all(
+        is_given(part) or (folders and part.is_dir() and all(map(is_given, _test_files(config, part))))
+        for part in whole
+    )
 
 
 def validate(config: pytest.Config) -> None:

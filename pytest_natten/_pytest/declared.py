@@ -179,7 +179,8 @@ def asserting_check_op(item: pytest.Item) -> Callable[..., Report]:
                 )
         finally:  # what has finished outlives a Ctrl-C
             report = _ExcusedReport(verdicts.publish(item, results))
-        report.raise_for_failures()
+        if not report.ok:  # whether anything was judged is for the whole run to say
+            report.raise_for_failures()
         return report
 
     return assert_conforms

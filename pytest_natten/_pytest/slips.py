@@ -55,7 +55,7 @@ def _refuse_empty_keys(config: pytest.Config) -> None:
         key = options.key(name)
         if (
             (option.needs_value or option.kind == "switch")
-            and written.get(key) == ""
+            and written.get(key) in ("", '""', "''")
             and key not in overridden
         ):
             raise pytest.UsageError(f"{key} is empty in {config.inipath}: give it a value, or remove it")

@@ -12,7 +12,7 @@ from pytest_natten._diagnosis.deaths import fatal_mismatch
 from pytest_natten._diagnosis.failure import explain
 from pytest_natten._diagnosis.root_cause import op_at_fault, root_cause
 from pytest_natten._harness.case import Case
-from pytest_natten._harness.errors import Fatal, Skip, summarize
+from pytest_natten._harness.errors import Fatal, ReferenceRefuses, Skip, summarize
 from pytest_natten._harness.session import OpSession, Subject
 from pytest_natten._harness.strays import STRAY
 from pytest_natten._harness.supervisor import Death
@@ -59,6 +59,9 @@ class CheckRun:
         self._start = time.monotonic()
         self._judged = 0
         self._refusals: Counter[str] = Counter()
+        self._uncompared = 0  # of those judged
+        self._refused_by_reference = 0
+        self._has_fixed_sizes: list[bool] = []  # for each sample that was varied
         self._skip_reason = ""  # the first
         # Kinds of input that kill the process, each with the check that reports it.
         self._avoided: dict[frozenset[str], str] = {}
@@ -75,7 +78,10 @@ class CheckRun:
 
     def _variations(self, root: Case) -> list[Variation]:
         try:
-            variations = self._check.inputs(root) if self._check.inputs else []
+            variations = []
+            if self._check.inputs:
+                variations = self._check.inputs(root)
+                self._has_fixed_sizes.append(planner.has_fixed_sizes(root))
         except Fatal as fatal:
             return [fatal.death.step.variation]
         # Planning may have met a fatal input that is not part of the plan.
@@ -132,6 +138,7 @@ class CheckRun:
         except Impossible:
             return None
         except Skip as skip:
+            self._refused_by_reference += isinstance(skip, ReferenceRefuses)
             self._skip_reason = self._skip_reason or str(skip)
             return None
         except Fatal as fatal:
@@ -140,6 +147,8 @@ class CheckRun:
             self._left_out_for = owner or self._left_out_for
             return None if owner else self._fatal(fatal.death)
         self._judged += 1
+        if self._check.compares and not error and not (case.repeats and case.eager.values):
+            self._uncompared += 1
         return Failure(case, mismatch) if mismatch else None
 
     def _try_smaller(self, variation: Variation) -> Failure | None:
@@ -252,12 +261,18 @@ class CheckRun:
             left_out,
             self._out_of_time and "stopped early, at the time limit",
             self._over_budget and "stopped early, at the Triton interpreter's budget",
+            self._has_fixed_sizes and all(self._has_fixed_sizes) and "no size could be varied",
             refused > self._judged and "most varied inputs were refused",
+            self._refused_by_reference > self._judged
+            and "the reference raises on most inputs that the op takes",
+            self._uncompared == self._judged
+            and "no values were compared, as the op returns none that repeat",
         )
         caveat = ", ".join(each for each in caveats if each)
         notes = (
             f"{self._judged} input{'s' * (self._judged != 1)}",
             refused and f"{refused} more refused by the op",
+            self._refused_by_reference and f"{self._refused_by_reference} more refused by the reference",
             caveat,
         )
         return [self._result("passed", ", ".join(note for note in notes if note), caveat=caveat or None)]

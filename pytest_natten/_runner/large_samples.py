@@ -8,7 +8,7 @@ import torch
 
 from pytest_natten._harness.case import Case
 from pytest_natten._harness.session import OpSession, Subject
-from pytest_natten._inputs.call import is_plain, leaves
+from pytest_natten._inputs.call import as_bytes, is_plain
 from pytest_natten._inputs.samples import BoundSample
 from pytest_natten._inputs.shapes import Place, SizeGroup
 from pytest_natten._inputs.variations import Resize, Variation
@@ -69,10 +69,9 @@ def smaller_arguments(index: int, session: OpSession) -> bytes | None:
         call = root.varied(_smaller(root)).call
     if call.elements > LARGE_ELEMENTS:
         return None
-    found = (leaf for name, value in call.arguments.items() for leaf in leaves(value, name))
-    data = io.BytesIO()
-    torch.save({label: leaf for label, leaf in found if is_plain(leaf) or type(leaf) is int}, data)
-    return data.getvalue()
+    return as_bytes(
+        {label: leaf for label, leaf in call.leaves.items() if is_plain(leaf) or type(leaf) is int}
+    )
 
 
 def add_stand_in(subject: Subject, index: int, arguments: bytes) -> None:

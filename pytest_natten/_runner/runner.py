@@ -25,13 +25,14 @@ from pytest_natten._inputs.variations import KINDS, Variation
 from pytest_natten._model.results import Result
 from pytest_natten._model.settings import Settings
 from pytest_natten._model.spec import OpSpec
-from pytest_natten._planning import fuzz
+from pytest_natten._planning import fuzz, planner
 from pytest_natten._planning.assumptions import assumptions_of
-from pytest_natten._runner import jobs, large_samples, scout, spawned
+from pytest_natten._runner import jobs, large_samples, module_state, scout, spawned
 from pytest_natten._runner.check_run import COMPILE_TIME_FACTOR, error_result
 from pytest_natten._runner.control import control_for
 from pytest_natten._runner.hosts import Fork, Thread, can_fork
 from pytest_natten._runner.jobs import Job
+from pytest_natten._runner.module_state import Variable
 from pytest_natten._runner.parcel import NotRebuilt
 from pytest_natten._runner.selection import Selection
 from pytest_natten._runner.spawned import Spawned
@@ -84,6 +85,17 @@ def _refusal_of_sample(session: OpSession) -> str | None:
     return summarize(errors[0], 1)
 
 
+def _first_contact(session: OpSession) -> tuple[str | None, dict[Variable, str]]:
+    with module_state.reading() as read:
+        refusal = _refusal_of_sample(session)
+    return refusal, read
+
+
+def _working_samples(session: OpSession) -> list[bool]:
+    roots = (Case.of(session, Variation(index)) for index in range(len(session.subject.samples)))
+    return [bool(planner.works(root, root.variation)) for root in roots]
+
+
 def _lost_op(results: list[Result]) -> str | None:
     """An op that this process has, and the worker did not find."""
     missing = filter(None, (wording.missing_op(result.message) for result in results))
@@ -105,6 +117,7 @@ class Runner:
         self._has_scouted = False
         self._large = large_samples.without_stand_in(subject)
         self._is_rebuilt = False
+        self._has_tried_spawning = self._isolation != "fork" or subject.settings.isolation != "auto"
         self._is_spoilt = False  # the op may have damaged its worker, which no other op should get
         self._notice = ""  # for the next pass
 
@@ -222,13 +235,25 @@ class Runner:
             self.subject.spares_indices = True
             self._notice += ", and only with the sample's sizes, arguments and indices"
 
+    def _refusal_with_our_variables(self) -> str | None:
+        """Each variable that is sent may open a path on which the op reads others."""
+        while type(answer := self._answer(_first_contact)) is tuple:  # not a Death
+            refusal, read = answer
+            changed = module_state.differing(read)
+            if changed.keys() <= self.subject.variables.keys():
+                return refusal
+            self.close()
+            self.subject.variables |= changed
+            self.subject.learned.clear()
+        return None
+
     def _rebuild(self) -> None:
         """Finds out, once, whether a new process has the op that this one has."""
         if self._isolation != "spawn" or self._is_rebuilt:
             return
         self._is_rebuilt = True
         try:
-            refusal = self._answer(_refusal_of_sample)
+            refusal = self._refusal_with_our_variables()
         except NotRebuilt as reason:
             return self._stop_spawning(reason)
         if isinstance(refusal, str):  # it may need something that the test has set up
@@ -314,6 +339,27 @@ class Runner:
             return self._do(question)
         return None
 
+    def working_samples(self) -> list[bool]:
+        """Whether the op takes each sample. Empty if its worker cannot tell."""
+        self._rebuild()
+        return answer if isinstance(answer := self._answer(_working_samples), list) else []
+
+    def _hangs_only_in_a_fork(self) -> bool:
+        """A fork lacks the threads that the op has started, such as a pool's. Then it spawns from now on."""
+        subject = self.subject
+        hung = (step.variation for step, death in subject.deaths.items() if death.kind == "hang")
+        if self._has_tried_spawning or not any(each and not each.changes for each in hung):
+            return False
+        self._has_tried_spawning = True
+        fresh = replace(subject, settings=replace(subject.settings, isolation="spawn"), learned={}, deaths={})
+        with contextlib.closing(Runner(fresh, self._selection)) as other:
+            if not any(other.working_samples()) or other._isolation != "spawn" or fresh.deaths:
+                return False
+        self._discard_worker()
+        self._isolation, self._is_rebuilt = "spawn", True
+        subject.deaths, subject.learned, subject.variables = {}, {}, fresh.variables
+        return True
+
     def relevant_checks(self) -> Iterator[Check]:
         """The selection, without the checks for another kind of op that nobody asked for by name."""
         self._rebuild()
@@ -334,7 +380,7 @@ class Runner:
         if self._isolation == "spawn" and (name := _lost_op(results)):
             self._stop_spawning(f"importing its modules does not register {name}")
             return self._results(check)
-        if self._finds_strays(check, results[0]):
+        if self._hangs_only_in_a_fork() or self._finds_strays(check, results[0]):
             results = self._judged(check)
         self._is_spoilt |= any(result.severity == "wrong" or result.status == "error" for result in results)
         if check.spoils and results[0].status in ("failed", "error"):

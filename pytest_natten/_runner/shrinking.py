@@ -1,7 +1,7 @@
 """Makes a failing input smaller, and finds out which of its changes the failure needs."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from pytest_natten._checks.registry import Mismatch
@@ -14,7 +14,7 @@ from pytest_natten._inputs.shapes import SizeGroup
 from pytest_natten._inputs.variations import Cast, Resize, Variation
 from pytest_natten._inputs.variations.sizes import size_in
 from pytest_natten._planning import planner
-from pytest_natten._planning.shrink import simpler, size_below
+from pytest_natten._planning.shrink import simpler, size_below, trades
 
 _MAX_CRASHES = 10  # each takes a new process
 # One fault often shows on both of these kinds of input, so a failure is filed under the second.
@@ -30,7 +30,8 @@ class Failure(NamedTuple):
     @property
     def fault(self) -> object:
         """Shrinking keeps this, or it would slip to another fault."""
-        return self.mismatch.code, type(self.mismatch.error), self.death and self.death.step.phase
+        mismatch, phase = self.mismatch, self.death and self.death.step.phase
+        return mismatch.code, type(mismatch.error), mismatch.holds_stray_memory, phase
 
 
 def kinds_of(variation: Variation, subject: Subject) -> frozenset[str]:
@@ -74,6 +75,21 @@ def shrink(failure: Failure, attempt: Callable[[Variation], Failure | None], bud
             low, high = (low, size) if fails else (size, high)
             size = (low + high) // 2
 
+    def settle(groups: Sequence[SizeGroup]) -> None:
+        descend(lambda each: simpler(each, groups))
+        for group in groups:
+            bisect(group)
+
+    def trade(groups: Sequence[SizeGroup], longest: int) -> None:
+        """Where only a product of sizes matters, one of them can fall only while another grows."""
+        nonlocal failure
+        best = failure
+        while any(map(improves, trades(failure.case.variation, groups, longest))):
+            settle(groups)
+            if failure.case.call.elements >= best.case.call.elements:
+                failure = best
+            best = failure
+
     # Each further hang would cost as long. If the sample is fatal, nothing is known of how it can vary.
     if not failure.death or failure.death.kind in ("crash", STRAY):
         session.shrinking = True
@@ -85,7 +101,7 @@ def shrink(failure: Failure, attempt: Callable[[Variation], Failure | None], bud
                 needed = failure.case.variation
                 own = needed.minus(*plan.base.changes)
                 kinds = kinds_of(own if own.changes else needed, session.subject)
-                descend(lambda each: simpler(each, plan.groups))
-                for group in plan.groups:
-                    bisect(group)
+                settle(plan.groups)
+                if not failure.death:
+                    trade(plan.groups, max((size_in(needed, group) for group in plan.groups), default=0))
     return failure._replace(input_kinds=kinds)

@@ -1,14 +1,11 @@
 """Protects the pytest process from checks that have to run inside it."""
 
 import contextlib
-import io
 import logging
 import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-
-import torch
 
 from pytest_natten._checks.registry import Check
 from pytest_natten._diagnosis.deaths import code_of
@@ -17,6 +14,7 @@ from pytest_natten._harness import state
 from pytest_natten._harness.case import Case
 from pytest_natten._harness.session import OpSession, Subject
 from pytest_natten._harness.supervisor import Death, Step
+from pytest_natten._inputs.call import as_bytes
 from pytest_natten._model.results import Result
 from pytest_natten._torch_private import taps
 from pytest_natten._util.files import ignore_folder, write_atomically
@@ -59,18 +57,14 @@ class Journal:
         self._written = step.variation
         with contextlib.suppress(Exception):  # a read-only folder, or an argument that cannot be saved
             args, kwargs = Case.of(session, step.variation).call.split()
-            data = io.BytesIO()
-            torch.save(
-                {
-                    "version": 1,
-                    "op": session.subject.name,
-                    "step": step.phase,
-                    "args": args,
-                    "kwargs": kwargs,
-                },
-                data,
-            )
-            write_atomically(self._path, data.getvalue(), durable=False)
+            content = {
+                "version": 1,
+                "op": session.subject.name,
+                "step": step.phase,
+                "args": args,
+                "kwargs": kwargs,
+            }
+            write_atomically(self._path, as_bytes(content), durable=False)
             ignore_folder(self._path.parent)
 
     @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Finds the values nested in arguments and results, with torch's pytree registry."""
 
 import dataclasses
+import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -57,7 +58,7 @@ def leaves(value: Any, label: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
     tensors_only = False
     if isinstance(value, (*_CONTAINERS, Mapping)):
         items = _items(value)
-    elif dataclasses.is_dataclass(value):
+    elif dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace):
         items = _items(_attributes(value))
     elif node := _node(value):
         items = _items(node.flatten_fn(value)[0])

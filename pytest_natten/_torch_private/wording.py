@@ -1,18 +1,33 @@
 """What torch tells only by the words of a message. A test pins each on every supported torch."""
 
+import dis
 import re
 
 # Kernel authors word their refusals as torch does.
 _DECLINING = re.compile(
-    r"not (yet |be )?(implemented|supported|differentiable|differentiated)|n[o']t support|unsupported"
-    r"|no autograd formula|no (derivative|backward)|can(no|')t differentiate|once_differentiable",
+    r"not (yet |be )?(implemented|supported|differentiable|differentiated)|n[o']t support"
+    r"|unsupported(?! operation:)|no autograd formula|no (derivative|backward)|can(no|')t differentiate"
+    r"|once_differentiable",
     re.IGNORECASE,
 )
 
 
+def is_slip(error: BaseException) -> bool:
+    """Python tripped over the code. Refusals come from `raise`, `assert` or a check in native code."""
+    if isinstance(error, RuntimeError) or error.__traceback__ is None:
+        return False
+    place = error.__traceback__
+    while place.tb_next:
+        place = place.tb_next
+    instruction = dis.opname[place.tb_frame.f_code.co_code[place.tb_lasti]]
+    is_native_check = instruction.startswith(("CALL", "PRECALL")) and bool(_DECLINING.search(str(error)))
+    return instruction != "RAISE_VARARGS" and not is_native_check
+
+
 def declines(error: BaseException) -> bool:
     """The error says on purpose that something is not implemented."""
-    return isinstance(error, NotImplementedError) or bool(_DECLINING.search(str(error)))
+    says_so = isinstance(error, NotImplementedError) or bool(_DECLINING.search(str(error)))
+    return says_so and not is_slip(error)
 
 
 def is_aliasing_error(error: BaseException) -> bool:
@@ -21,7 +36,8 @@ def is_aliasing_error(error: BaseException) -> bool:
 
 
 def is_device_assert(error: BaseException) -> bool:
-    return "device-side assert" in str(error)
+    """Every CUDA error of torch may end with advice on how to "enable device-side assertions"."""
+    return "device-side assert triggered" in str(error)
 
 
 def is_from_a_driver(error: BaseException) -> bool:

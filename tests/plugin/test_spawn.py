@@ -13,7 +13,7 @@ from pytest_natten import check_op
 from pytest_natten._runner import nursery, spawned
 
 LIBRARY = """
-import ctypes, os, time, torch
+import concurrent.futures, ctypes, os, time, types, torch
 
 def define(function):
     op = torch.library.custom_op(f"{__name__}::{function.__name__}", function, mutates_args=())
@@ -35,11 +35,27 @@ def hangs(x: torch.Tensor) -> torch.Tensor:
     time.sleep(1000 * (len(x) == 0))
     return 2 * x.contiguous()
 
-ready = False
+ready = []
 
 def needs_setting_up(x):
     assert ready
     return 2 * x
+
+FAST, config, _built, _table = False, types.SimpleNamespace(kernel="plain"), False, None
+
+def kernel(x):
+    return 3 * x if config.kernel == "fused" else 2 * x
+
+def switched(x):
+    global _built, _table
+    if not _built:
+        _built, _table = True, torch.ones(())
+    return _table * (kernel(x) if FAST else 2 * x)
+
+pool = concurrent.futures.ThreadPoolExecutor(1)
+
+def pooled(x):
+    return pool.submit(torch.mul, x, 2).result()
 """
 
 
@@ -94,9 +110,33 @@ def test_an_op_that_no_import_registers_says_so_and_is_checked(define):
 def test_a_function_that_needs_this_process_says_so(library):
     lock = threading.Lock()
     assert "cannot be pickled" in spawn(lambda x: lock and 2 * x)[0].caveat
-    library.ready = True
+    library.ready.append(True)
     (result,) = spawn(library.needs_setting_up)
     assert result.status == "passed" and "there the sample raises AssertionError" in result.caveat
+
+
+def test_a_worker_has_the_switches_that_a_test_has_set(library):
+    def status():
+        (result,) = spawn(library.switched, ["reference"], reference=lambda x: 2 * x)
+        assert not result.caveat
+        return result.status
+
+    library.switched(torch.ones(1))
+    library.FAST, library.config.kernel = True, "fused"
+    assert status() == "failed"
+    library.kernel = lambda x: x + x
+    assert status() == "passed"
+    library.FAST, library.kernel = False, torch.neg
+    assert status() == "passed"
+
+
+def test_an_op_with_a_thread_pool_is_not_taken_for_a_hang(library):
+    library.pooled(torch.ones(1))
+    report = check_op(
+        library.pooled, (torch.ones(4),), checks=["eager", "mode.no_grad"], examples=0, timeout=2
+    )
+    library.pool.shutdown()
+    assert [result.status for result in report.results] == ["passed", "passed"]
 
 
 def test_a_worker_has_the_callers_settings_but_not_its_grad_mode():

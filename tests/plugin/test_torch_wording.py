@@ -104,3 +104,20 @@ def test_saved_tensor_hooks_under_a_functional_gradient():
     with torch.autograd.graph.save_on_cpu():
         error = error_of(lambda: torch.func.grad(torch.sum)(torch.ones(2)))
     assert wording.refuses_saved_tensor_hooks(error)
+
+
+def test_slips_are_not_refusals():
+    x = torch.ones(3)
+    for slip in (lambda: None * x, lambda: x.shape < 2, lambda: x[:1].expand(3).add_(x)):
+        assert not wording.declines(error_of(slip))
+
+
+def test_cuda_errors():
+    """As torch 2.9 and 2.11 word them. No CPU build can raise one."""
+    advice = "\nCompile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.\n"
+    asserted, illegal = (
+        RuntimeError(f"CUDA error: {text}{advice}")
+        for text in ("device-side assert triggered", "an illegal memory access was encountered")
+    )
+    assert wording.is_device_assert(asserted) and not wording.is_device_assert(illegal)
+    assert wording.is_from_a_driver(illegal)

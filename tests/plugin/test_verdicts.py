@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import os
+import re
 import subprocess
 import sys
 import time
@@ -145,6 +146,85 @@ def two_faults(x):
     if x.dim() == 2 and len(x) > 32:
         return x * 3
     return x * 2 if x.is_contiguous() else x * 5
+
+
+def test_a_pass_says_what_it_could_not_compare():
+    def caveat(**options):
+        report = check_op(
+            torch.sin,
+            (torch.ones(3, 4),),
+            reference=lambda x: x.sin().view(3, 4),
+            checks=["reference"],
+            examples=0,
+            **options,
+        )
+        return report.results[0].caveat
+
+    assert caveat() == "no size could be varied"
+    assert caveat(shapes="m n") == "the reference raises on most inputs that the op takes"
+    (result,) = check_op(lambda x: None, (X,), checks=["kernel.layout"], examples=0).results
+    assert "no values were compared" in result.caveat
+
+
+def test_skips_alone_satisfy_no_assertion():
+    report = check_op(torch.sin, (X,), checks=["reference"])
+    assert report.ok and not report
+    with pytest.raises(ConformanceError, match="no check reached a verdict"):
+        report.raise_for_failures()
+
+
+@pytest.mark.parametrize(
+    ("function", "is_right"),
+    [
+        (lambda x: types.SimpleNamespace(count=len(x), cos=x.cos(), sin=x.sin()), True),
+        (lambda x: types.SimpleNamespace(cos=x.sin(), sin=x.cos(), count=len(x)), False),
+        (lambda x: types.SimpleNamespace(sin=x.sin(), cos=x.cos(), count=999), False),
+    ],
+)
+def test_named_results_are_compared_by_name(function, is_right):
+    def reference(x):
+        return types.SimpleNamespace(sin=x.sin(), cos=x.cos(), count=len(x))
+
+    report = check_op(function, (X,), reference=reference, checks=["reference"], examples=0)
+    assert [result.status for result in report.results] == ["passed" if is_right else "failed"]
+
+
+def _refuse(*_, **__):
+    raise TypeError("training is not supported")
+
+
+@pytest.mark.parametrize(
+    ("setup_context", "backward", "failing"),
+    [
+        (lambda ctx, inputs, output: None, lambda ctx, grad: None * grad, ["grad.values"]),
+        (lambda ctx, inputs, output: inputs[1], lambda ctx, grad: 2 * grad, ["mode.grad"]),
+        (lambda ctx, inputs, output: output.view(-1, 101), lambda ctx, grad: 2 * grad, ["mode.grad"]),
+        (lambda ctx, inputs, output: None, _refuse, []),
+        (_refuse, _refuse, []),
+    ],
+    ids=["operand", "index", "view", "refusing_backward", "refusing_forward"],
+)
+def test_a_slip_in_autograd_code_is_not_taken_for_a_refusal(define, setup_context, backward, failing):
+    op = define("op(Tensor x) -> Tensor", lambda x: 2 * x)
+    torch.library.register_autograd(op.default, backward, setup_context=setup_context)
+    report = check_op(op, (X,), checks=["mode.grad", "grad.values"], examples=0)
+    assert [result.check for result in report.failures] == failing and not report.errors
+
+
+def test_an_input_that_needs_a_storage_offset_is_shrunk():
+    def from_the_start_of_storage(x):
+        return x.as_strided(x.shape, x.stride(), 0).clone()
+
+    (failure,) = check_op(from_the_start_of_storage, (torch.randn(3, 4),), checks=["kernel.layout"]).failures
+    assert "x: float32[1, 2]" in failure.message
+
+
+def test_shrinking_trades_one_size_for_another():
+    def drops_the_tail(x):
+        return x.where(torch.arange(x.numel()).view(x.shape) < 22, 0)
+
+    report = check_op(drops_the_tail, (torch.ones(5, 5),), reference=lambda x: x, checks=["reference"])
+    assert re.search(r"x: float32\[(1, 23|23, 1)\]", report.failures[0].message)
 
 
 def test_a_failure_is_data():

@@ -52,6 +52,23 @@ def test_what_a_line_excuses(text, expected):
     assert red([ON_LAYOUTS, ON_SIZES], text) == expected
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "fake-shape why",
+        "fake:shape why",
+        "fake .shape why",
+        "fake.shape-cuda why",
+        "fake.shape cuda:0 why",
+        "fake.shape (cuda) why",
+        "fake.shape why [cuda]",
+    ],
+)
+def test_a_slip_that_would_widen_a_line_is_refused(text):
+    with pytest.raises(ValueError, match=r"cannot read|write the device as \[cuda"):
+        lines.parse(f"lib::op {text}")
+
+
 def test_the_printed_line_excuses_the_further_fault():
     first = "lib::op fake.shape why"
     _, further = Excuses(lines.parse(first), (), adopting=False).judge([ON_LAYOUTS, ON_SIZES])

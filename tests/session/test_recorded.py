@@ -341,10 +341,20 @@ def test_a_run_that_judged_nothing(project, namespace, flags, status, text):
     result.stdout.fnmatch_lines([text])
 
 
+def test_the_usual_command_of_a_project_does_not_narrow_its_run(project, namespace):
+    project.makepyfile(**{"tests/test_idle": "import mylib\ndef test_nothing(): pass"})
+    command = f"--natten-ops={namespace}", "-o", "pythonpath=.", "tests"
+    project.makeini('[pytest]\naddopts = -m "not gpu"')
+    assert project.runpytest(*command).ret == 1
+    project.makepyfile(**{"more/test_more": "def test_more(): pass"})
+    assert project.runpytest(*command).ret == 0
+
+
 @pytest.mark.parametrize(
     ("flags", "status"),
     [
         ("--natten-checks=eager --natten-require=eager", 0),
+        ("--natten-checks=eager --natten-require=eager --deselect=natten-ops", 1),
         ("--natten-checks=eager --natten-require=fake.shape", 1),
         ("--natten-checks=eager,fake.shape --natten-require=fake", 1),
         ("--natten-checks=eager,fake.shape --natten-require=fake.shape --natten-skip=fake", 1),

@@ -50,6 +50,7 @@ def test_every_spelling_gives_the_same_settings(pytester, name, text):
             "*did not read natten_ops*start its line*",
         ),
         ("pytest.ini", "[pytest]\nnatten_ops =", "*natten_ops is empty in*"),
+        ("pytest.ini", '[pytest]\nnatten_ops = ""', "*natten_ops is empty in*"),
         ("pytest.ini", "[tool:pytest]\nnatten_ops = a", "*did not read natten_ops*"),
         (
             "pyproject.toml",

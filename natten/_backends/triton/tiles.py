@@ -115,6 +115,18 @@ def _line(
 
 
 @triton.jit
+def _with_line(lines: tl.tuple, line: Line) -> tl.tuple:
+    """In Triton 3.6, `lines + (line,)` loses the names of the line's fields."""
+    if len(lines) == 0:
+        longer = (line,)
+    elif len(lines) == 1:
+        longer = (lines[0], line)
+    else:
+        longer = (lines[0], lines[1], line)
+    return longer
+
+
+@triton.jit
 def tile_at(
     index: tl.tensor,
     axes: tl.tuple,
@@ -130,7 +142,7 @@ def tile_at(
     for axis in tl.static_range(len(axes)):
         index, digit = divide(index, axes[axis].tiles)
         line, within = _line(digit, axes[axis], own[axis], other[axis], OWNS_KEYS)
-        lines, real = lines + (line,), real & within
+        lines, real = _with_line(lines, line), real & within
         codes = _append(codes, other[axis], _EXTENTS[axis] - 1 - other[axis], _EXTENTS[axis])
         tops = (tops * 2 * _EXTENTS[axis] + _EXTENTS[axis]) * 2 * _EXTENTS[axis] + _EXTENTS[axis]
     batch, head = divide(index, heads)

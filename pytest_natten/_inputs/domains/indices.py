@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pytest_natten._inputs import names
-from pytest_natten._inputs.call import Call, leaves
+from pytest_natten._inputs.call import Call
 from pytest_natten._inputs.domains.base import Domain, Request, Shapes, size_of
 
 Axis = tuple[str, int]
@@ -98,7 +98,7 @@ def may_index_elsewhere(sample: Call, call: Call) -> bool:
     """The sample has indices, and the call has other sizes, other arguments, or indices of its own."""
 
     def form(each: Call) -> list[object]:
-        found = (leaf for name, value in each.arguments.items() for leaf in leaves(value, name))
+        found = each.leaves.items()
         return [
             (label, leaf if isinstance(leaf, int | str) else getattr(leaf, "shape", None))
             for label, leaf in found

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import itertools
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,14 +10,16 @@ from typing import Any
 import pytest
 
 from pytest_natten._inputs import effects, functions, stored_calls
-from pytest_natten._inputs.call import leaves
 from pytest_natten._inputs.function_taps import FunctionTaps
-from pytest_natten._inputs.recording import RecordedCall, Recording, Target, most_varied
+from pytest_natten._inputs.recording import RecordedCall, Recording, Target, as_samples, most_varied
 from pytest_natten._inputs.stored_calls import StoredCalls
+from pytest_natten._model.spec import OpSpec
 from pytest_natten._pytest import channel, configuration
 from pytest_natten._pytest.marker import absolute_id
 from pytest_natten._pytest.recording.exchange import Exchange
 from pytest_natten._pytest.recording.items import RecordedOp
+from pytest_natten._runner.runner import Runner, new_subject
+from pytest_natten._runner.selection import Selection
 from pytest_natten._runner.warmup import prepare_autograd
 from pytest_natten._torch_private import ops
 from pytest_natten._torch_private.taps import Taps
@@ -26,17 +29,7 @@ _ADDRESSES = range(1 << 40, 1 << 48)
 
 def _holds_an_address(kept: RecordedCall) -> bool:
     """An int that may be a handle of this process alone."""
-    values = (leaf for name, value in kept.call.arguments.items() for _, leaf in leaves(value, name))
-    return any(type(leaf) is int and leaf in _ADDRESSES for leaf in values)
-
-
-def _works_here(op: Any, kept: RecordedCall) -> bool:
-    """Another worker's call may lean on something that only its tests set up."""
-    try:
-        kept.call.copy().apply(functions.as_function(op)[0])
-    except Exception:
-        return False
-    return True
+    return any(type(leaf) is int and leaf in _ADDRESSES for leaf in kept.call.leaves.values())
 
 
 class Recorder:
@@ -122,6 +115,15 @@ class Recorder:
             return "it was unregistered before the suite ended"
         return None
 
+    def _working_here(self, name: str, calls: list[RecordedCall]) -> list[RecordedCall]:
+        """Another worker's call may lean on something that only its tests set up."""
+        op = functions.lookup(name)
+        spec, samples = OpSpec(op, lambda make: [], name=name), [as_samples(op, [kept])[0] for kept in calls]
+        subject = new_subject(spec, samples, configuration.settings(self._config), recorded=True)
+        subject.spares_files = not configuration.names_op(self._config, "replay", name)
+        with contextlib.closing(Runner(subject, Selection(spec, []))) as runner:
+            return list(itertools.compress(calls, runner.working_samples()))
+
     def _calls_to_check(self) -> Iterator[StoredCalls]:
         """This worker's share: first the ops that its own tests called, then any that are still unclaimed."""
         recording, exchange = self._recording, self._exchange
@@ -139,10 +141,10 @@ class Recorder:
                 continue
             if exchange and (exchange.is_stopped or exchange.is_claimed(target)):
                 continue
-            op, had_own = functions.lookup(target[0]), bool(calls)
+            had_own = bool(calls)
             for path in offered.get(target, ()):
                 theirs = stored_calls.load(path).calls
-                usable = [kept for kept in theirs if _works_here(op, kept)]
+                usable = self._working_here(target[0], theirs)
                 if not had_own and len(usable) < len(theirs):
                     calls = []  # better left to a worker that recorded it
                     break
@@ -152,11 +154,14 @@ class Recorder:
 
     def _check(self, session: pytest.Session, stored: StoredCalls) -> None:
         node = RecordedOp.from_parent(session, stored=stored, importable=stored.target[0] in self._importable)
-        items = list(node.collect())
+        deselected = tuple(self._config.getoption("deselect") or ())
+        items = [item for item in node.collect() if not item.nodeid.startswith(deselected)]
+        if not items:
+            node.teardown()
         # xdist's worker reports the item at its `item_index`.
         plugins = self._config.pluginmanager.get_plugins()
         worker: Any = next((each for each in plugins if type(each).__name__ == "WorkerInteractor"), None)
-        for item, following in zip(items, [*items[1:], None], strict=True):
+        for item, following in itertools.zip_longest(items, items[1:]):
             session.items.append(item)
             if worker:
                 worker.item_index = len(session.items) - 1
