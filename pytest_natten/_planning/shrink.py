@@ -21,10 +21,24 @@ def simpler(variation: Variation, groups: Sequence[SizeGroup]) -> Iterator[Varia
     for change in variation.changes:
         yield from (variation.minus(change).plus(other) for other in change.simpler())
     sizes = {group: size_in(variation, group) for group in groups}
-    for cap in _SIZES[:2]:
-        yield variation.plus(*(Resize(group, cap) for group, size in sizes.items() if size > cap))
+
+    def capped(cap: int) -> Variation:
+        return variation.plus(*(Resize(group, cap) for group, size in sizes.items() if size > cap))
+
+    # Axes that do not matter go first: beside a short axis that does, they might be needed.
+    yield capped(1)
+    yield from (variation.plus(Resize(group, 1)) for group, size in sizes.items() if size > 1)
+    yield from map(capped, _SIZES[1:])
     for group, size in sizes.items():
         yield from (variation.plus(Resize(group, smaller)) for smaller in _SIZES if smaller < size)
+
+
+def a_little_smaller(variation: Variation, groups: Sequence[SizeGroup]) -> Iterator[Variation]:
+    """Below a long axis that passes, a shorter one may fail again, as where rounding errors add up."""
+    for group in groups:
+        size = size_in(variation, group)
+        sizes = (size * step // 16 for step in range(8, 16)) if 16 < size < HUGE else ()
+        yield from (variation.plus(Resize(group, smaller)) for smaller in sizes)
 
 
 def trades(variation: Variation, groups: Sequence[SizeGroup], longest: int) -> Iterator[Variation]:

@@ -14,7 +14,7 @@ from pytest_natten._inputs.shapes import SizeGroup
 from pytest_natten._inputs.variations import Cast, Resize, Variation
 from pytest_natten._inputs.variations.sizes import size_in
 from pytest_natten._planning import planner
-from pytest_natten._planning.shrink import simpler, size_below, trades
+from pytest_natten._planning.shrink import a_little_smaller, simpler, size_below, trades
 
 _MAX_CRASHES = 10  # each takes a new process
 # One fault often shows on both of these kinds of input, so a failure is filed under the second.
@@ -79,6 +79,8 @@ def shrink(failure: Failure, attempt: Callable[[Variation], Failure | None], bud
         descend(lambda each: simpler(each, groups))
         for group in groups:
             bisect(group)
+        if not failure.death:
+            descend(lambda each: a_little_smaller(each, groups))
 
     def trade(groups: Sequence[SizeGroup], longest: int) -> None:
         """Where only a product of sizes matters, one of them can fall only while another grows."""

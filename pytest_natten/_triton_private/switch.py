@@ -42,7 +42,8 @@ def _hook() -> None:
         (interpreter.InterpretedFunction, _launch),
         (runtime.Autotuner, _tune),
     ):
-        owner.run = _hooked(owner.run, handler)
+        if hasattr(owner, "run"):  # in Triton 3.5, which comes with torch 2.9, InterpretedFunction has none
+            owner.run = _hooked(owner.run, handler)
     _state.hooked = True
 
 

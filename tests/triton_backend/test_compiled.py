@@ -30,6 +30,7 @@ def test_the_forward_compiles(report):
 
 @pytest.mark.slow
 def test_the_kernels_for_mma_sync_do_not_spill_at_a_head_dim_of_64(report):
+    pytest.importorskip("triton", "3.7", reason="older releases need a few more registers")
     launches = [
         each for each in report.launches_of("sm_80", torch.float16, 64, "plain") if "repair" not in each.name
     ]

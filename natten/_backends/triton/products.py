@@ -69,7 +69,8 @@ def add_product(
 
 @triton.jit
 def is_spoilt(result: tl.tensor) -> tl.tensor:
-    return tl.max(tl.max(tl.where(tl.abs(result) < INFINITY, 0, 1), 1), 0)
+    # One axis after the other would crash Triton 3.6 and 3.7 for sm_100.
+    return tl.max(tl.where(tl.abs(result) < INFINITY, 0, 1))
 
 
 @triton.jit
