@@ -1,7 +1,7 @@
 """Random combinations of changes, drawn by hypothesis.
 
 A draw names no op: it says "the third layout", not "weight transposed". So one set of draws serves every op,
-and is made once, in the parent process. Shrinking is ours (shrink.py), because it has to survive crashes.
+and is made once, in the parent process.
 """
 
 import contextlib

@@ -1,55 +1,55 @@
-"""Candidates for a smaller failing input."""
+"""Has hypothesis shrink sizes that are known to fail."""
 
-import itertools
-import math
-from collections.abc import Iterator, Sequence
-
-from pytest_natten._inputs.shapes import SizeGroup
-from pytest_natten._inputs.variations import Resize, Variation
-from pytest_natten._inputs.variations.fills import NearSample
-from pytest_natten._inputs.variations.sizes import HUGE, LONG, size_in
-
-_SIZES = (1, 2, 3, 5, 9, 17, 33, 65, 129, 257, 513, 1025, 2049, HUGE + 1)
+import contextlib
+import functools
+import importlib.util
+from collections.abc import Callable, Sequence
+from unittest import mock
 
 
-def simpler(variation: Variation, groups: Sequence[SizeGroup]) -> Iterator[Variation]:
-    """Fewer changes first, then simpler ones, then smaller sizes."""
-    for change in variation.changes:
-        makes_smaller = isinstance(change, Resize) and 0 < change.size <= change.group.size
-        if not (makes_smaller or (isinstance(change, NearSample) and len(variation.changes) > 1)):
-            yield variation.minus(change)
-    for change in variation.changes:
-        yield from (variation.minus(change).plus(other) for other in change.simpler())
-    sizes = {group: size_in(variation, group) for group in groups}
-
-    def capped(cap: int) -> Variation:
-        return variation.plus(*(Resize(group, cap) for group, size in sizes.items() if size > cap))
-
-    # Axes that do not matter go first: beside a short axis that does, they might be needed.
-    yield capped(1)
-    yield from (variation.plus(Resize(group, 1)) for group, size in sizes.items() if size > 1)
-    yield from map(capped, _SIZES[1:])
-    for group, size in sizes.items():
-        yield from (variation.plus(Resize(group, smaller)) for smaller in _SIZES if smaller < size)
+class _Fails(Exception):
+    pass
 
 
-def a_little_smaller(variation: Variation, groups: Sequence[SizeGroup]) -> Iterator[Variation]:
-    """Below a long axis that passes, a shorter one may fail again, as where rounding errors add up."""
-    for group in groups:
-        size = size_in(variation, group)
-        sizes = (size * step // 16 for step in range(8, 16)) if 16 < size < HUGE else ()
-        yield from (variation.plus(Resize(group, smaller)) for smaller in sizes)
+def lower_sizes(start: Sequence[int], fails: Callable[[tuple[int, ...]], bool]) -> None:
+    """Asks `fails` about smaller sizes, from 1 up, in the same order every time."""
+    # Most faults need no size at all. With `examples=0`, hypothesis need not be installed.
+    if not start or fails((1,) * len(start)) or not importlib.util.find_spec("hypothesis"):
+        return
+    import hypothesis
+    from hypothesis import strategies as st
+    from hypothesis.database import InMemoryExampleDatabase
 
+    errors: list[BaseException] = []
 
-def trades(variation: Variation, groups: Sequence[SizeGroup], longest: int) -> Iterator[Variation]:
-    """One size lower and another higher, at the same product. `longest` is known to be affordable."""
-    sizes = {group: size_in(variation, group) for group in groups}
-    for (falling, size), (rising, other) in itertools.permutations(sizes.items(), 2):
-        for lower in dict.fromkeys((1, (size + 1) // 2)) if size > 1 and other else ():
-            if (higher := math.ceil(size * other / lower)) <= max(longest, LONG):
-                yield variation.plus(Resize(falling, lower), Resize(rising, higher))
+    @functools.cache
+    def verdict(sizes: tuple[int, ...]) -> bool:
+        try:
+            return sizes == tuple(start) or (not errors and fails(sizes))
+        except BaseException as error:  # hypothesis would take it for another failure to shrink
+            errors.append(error)
+            return False
 
+    @hypothesis.settings(
+        hypothesis.settings.get_profile("default"),
+        database=InMemoryExampleDatabase(),
+        deadline=None,
+        phases=[hypothesis.Phase.reuse, hypothesis.Phase.shrink],
+        suppress_health_check=list(hypothesis.HealthCheck),
+        verbosity=hypothesis.Verbosity.quiet,
+    )
+    @hypothesis.seed(0)
+    @hypothesis.given(st.tuples(*(st.integers(0, 2 ** size.bit_length() - 1) for size in start)))
+    def test(drawn: tuple[int, ...]) -> None:
+        if verdict(tuple(min(number + 1, size) for number, size in zip(drawn, start, strict=True))):
+            raise _Fails
 
-def size_below(size: int) -> int:
-    """The next smaller size that `simpler` tries."""
-    return max((smaller for smaller in _SIZES if smaller < size), default=0)
+    # Hypothesis shrinks only what is in its database. Bytes of all ones draw `start`, and put it there.
+    # `--hypothesis-seed` would switch that database off.
+    with mock.patch("hypothesis.core.global_force_seed", None):
+        with contextlib.suppress(_Fails):
+            test.hypothesis.fuzz_one_input(b"\xff" * 8 * len(start))  # type: ignore[attr-defined]
+        with contextlib.suppress(_Fails):
+            test()
+    if errors:
+        raise errors[0]

@@ -14,7 +14,7 @@ from pytest_natten._inputs.shapes import SizeGroup
 from pytest_natten._inputs.variations import Cast, Resize, Variation
 from pytest_natten._inputs.variations.sizes import size_in
 from pytest_natten._planning import planner
-from pytest_natten._planning.shrink import a_little_smaller, simpler, size_below, trades
+from pytest_natten._planning.shrink import lower_sizes
 
 _MAX_CRASHES = 10  # each takes a new process
 # One fault often shows on both of these kinds of input, so a failure is filed under the second.
@@ -49,48 +49,38 @@ def kinds_of(variation: Variation, subject: Subject) -> frozenset[str]:
 
 def shrink(failure: Failure, attempt: Callable[[Variation], Failure | None], budget: int) -> Failure:
     """`attempt` runs the check on another input, at most `budget` times."""
-    session, tried, steps = failure.case.session, {failure.case.variation}, 0
+    session, steps = failure.case.session, 0
+    tried: dict[Variation, Failure | None] = {}
     kinds = failure.input_kinds
 
     def improves(candidate: Variation) -> bool:
         nonlocal failure, steps
-        is_spent = len(tried) > budget or session.out_of_time or (failure.death and steps >= _MAX_CRASHES)
-        if candidate in tried or is_spent:
+        is_spent = len(tried) >= budget or session.out_of_time or (failure.death and steps >= _MAX_CRASHES)
+        if not (candidate in tried or is_spent):
+            tried[candidate] = attempt(candidate)
+        if not (found := tried.get(candidate)) or found.fault != failure.fault:
             return False
-        tried.add(candidate)
-        if not (found := attempt(candidate)) or found.fault != failure.fault:
-            return False
-        failure, steps = found, steps + 1
+        steps += 1
+        failure = found
         return True
 
     def descend(candidates: Callable[[Variation], Iterable[Variation]]) -> None:
         while any(map(improves, candidates(failure.case.variation))):
             pass
 
-    def bisect(group: SizeGroup) -> None:
-        high = size_in(failure.case.variation, group)
-        low, size = size_below(high), high - 1  # most failing sizes are the first to fail already
-        while low < size < high:
-            fails = improves(failure.case.variation.plus(Resize(group, size)))
-            low, high = (low, size) if fails else (size, high)
-            size = (low + high) // 2
+    def resize(groups: Sequence[SizeGroup]) -> Failure:
+        start, failing = failure.case.variation, [failure]
+        groups = [group for group in groups if size_in(start, group)]
+        rest = start.minus(*(change for change in start.of(Resize) if change.size))
 
-    def settle(groups: Sequence[SizeGroup]) -> None:
-        descend(lambda each: simpler(each, groups))
-        for group in groups:
-            bisect(group)
-        if not failure.death:
-            descend(lambda each: a_little_smaller(each, groups))
+        def fails(sizes: tuple[int, ...]) -> bool:
+            resizes = (Resize(g, size) for g, size in zip(groups, sizes, strict=True) if size != g.size)
+            if is_failing := improves(rest.plus(*resizes)):
+                failing.append(failure)
+            return is_failing
 
-    def trade(groups: Sequence[SizeGroup], longest: int) -> None:
-        """Where only a product of sizes matters, one of them can fall only while another grows."""
-        nonlocal failure
-        best = failure
-        while any(map(improves, trades(failure.case.variation, groups, longest))):
-            settle(groups)
-            if failure.case.call.elements >= best.case.call.elements:
-                failure = best
-            best = failure
+        lower_sizes([size_in(start, group) for group in groups], fails)
+        return min(reversed(failing), key=lambda each: each.case.call.elements)
 
     # Each further hang would cost as long. If the sample is fatal, nothing is known of how it can vary.
     if not failure.death or failure.death.kind in ("crash", STRAY):
@@ -103,7 +93,6 @@ def shrink(failure: Failure, attempt: Callable[[Variation], Failure | None], bud
                 needed = failure.case.variation
                 own = needed.minus(*plan.base.changes)
                 kinds = kinds_of(own if own.changes else needed, session.subject)
-                settle(plan.groups)
-                if not failure.death:
-                    trade(plan.groups, max((size_in(needed, group) for group in plan.groups), default=0))
+                descend(lambda each: (each.minus(c).plus(s) for c in each.changes for s in c.simpler()))
+                failure = resize(plan.groups)
     return failure._replace(input_kinds=kinds)

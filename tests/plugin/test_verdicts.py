@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import os
-import re
 import subprocess
 import sys
 import time
@@ -219,12 +218,14 @@ def test_an_input_that_needs_a_storage_offset_is_shrunk():
     assert "x: float32[1, 2]" in failure.message
 
 
-def test_shrinking_trades_one_size_for_another():
+@pytest.mark.parametrize("forced_seed", [None, 3])
+def test_sizes_are_shrunk_to_the_first_that_fails(monkeypatch, forced_seed):
     def drops_the_tail(x):
-        return x.where(torch.arange(x.numel()).view(x.shape) < 22, 0)
+        return x.where(torch.arange(x.shape[1]) < 22, 0)
 
+    monkeypatch.setattr("hypothesis.core.global_force_seed", forced_seed)  # as --hypothesis-seed does
     report = check_op(drops_the_tail, (torch.ones(5, 5),), reference=lambda x: x, checks=["reference"])
-    assert re.search(r"x: float32\[(1, 23|23, 1)\]", report.failures[0].message)
+    assert "x: float32[1, 23]" in report.failures[0].message
 
 
 def test_a_failure_is_data():
