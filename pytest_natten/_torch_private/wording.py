@@ -10,6 +10,11 @@ _DECLINING = re.compile(
     r"|once_differentiable",
     re.IGNORECASE,
 )
+_NO_GPU = re.compile(
+    r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|Expected a cuda device|0 active drivers"
+    r"|(must|should) be (on |an? )*(CUDA|GPU)|(requires?|only supports?) (an? )?(CUDA|GPU)",
+    re.IGNORECASE,
+)
 
 
 def is_slip(error: BaseException) -> bool:
@@ -43,6 +48,11 @@ def is_device_assert(error: BaseException) -> bool:
 def is_from_a_driver(error: BaseException) -> bool:
     """Such as "CUDA error: invalid configuration argument"."""
     return bool(re.match(r"[A-Z]+ error: ", str(error)))
+
+
+def lacks_gpu(error: BaseException) -> bool:
+    """From torch, from Triton, or from a kernel's author."""
+    return bool(_NO_GPU.search(str(error)))
 
 
 def missing_op(text: str) -> tuple[str, str] | None:

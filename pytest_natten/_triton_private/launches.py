@@ -1,21 +1,16 @@
 """Kernel launches as data, and the conditions under which they are interpreted."""
 
 import math
-import re
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from pytest_natten._torch_private import wording
 from pytest_natten._util.paths import is_users_file
 
 Place = tuple[str, int]  # a file and a line
 FILLER = "_pytest_natten_filler"  # an attribute of a meta tensor's storage: the integers that it repeats
-_NO_GPU = re.compile(
-    r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|Expected a cuda device|0 active drivers"
-    r"|(must|should) be (on |an? )*(CUDA|GPU)|(requires?|only supports?) (an? )?(CUDA|GPU)",
-    re.IGNORECASE,
-)
 
 
 class CannotInterpret(RuntimeError):
@@ -41,7 +36,7 @@ def _lack_of_gpu(error: BaseException) -> CannotInterpret | None:
         return None
     # Such as `if device == "cuda": ... elif device == "xpu": ...`, with no branch for the CPU.
     no_branch = isinstance(error, UnboundLocalError) and "cuda" in last.f_code.co_consts
-    if not (no_branch or _NO_GPU.search(str(error))):
+    if not (no_branch or wording.lacks_gpu(error)):
         return None
     return CannotInterpret(
         f"{last.f_code.co_name} needs a real GPU: it raises {type(error).__name__}: {error}"

@@ -121,3 +121,15 @@ def test_cuda_errors():
     )
     assert wording.is_device_assert(asserted) and not wording.is_device_assert(illegal)
     assert wording.is_from_a_driver(illegal)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_no_gpu():
+    for action in (torch.cuda.init, lambda: torch.cuda.device(torch.device("cpu"))):
+        assert wording.lacks_gpu(error_of(action))
+
+
+def test_a_builtin_of_triton_outside_its_compiler():
+    """The interpreter takes this for a gap of its own."""
+    language = pytest.importorskip("triton.language")
+    assert "_semantic" in str(error_of(lambda: language.program_id(0)))

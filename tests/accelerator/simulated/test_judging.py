@@ -5,6 +5,12 @@ import torch
 
 from fixtures.accelerator import ops
 from pytest_natten import check_op
+from pytest_natten._checks.registry import all_checks
+from pytest_natten._model.settings import Settings
+from pytest_natten._runner.check_op import subject_of_call
+from pytest_natten._runner.control import control_for
+from pytest_natten._runner.runner import run_checks
+from pytest_natten._runner.selection import Selection
 
 
 def randn(*shape, **options):
@@ -118,3 +124,12 @@ def test_an_axis_is_made_longer_than_a_grid():
 def test_streams_and_graphs_are_not_judged_without_cuda():
     report = check_op(ops.guarded, (randn(4),), checks=["device.stream", "device.graph", "device.sync"])
     assert {result.message for result in report.results} == {"the inputs are not on a CUDA device"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("check", [c for c in all_checks() if c.accelerated], ids=lambda check: check.name)
+def test_no_check_for_gpus_fails_the_control_op(check):
+    subject = subject_of_call(Settings(), torch.sin, (torch.ones(2, device="sim:1"),), None, None, {})
+    control = control_for(check, subject, "spawn")
+    (result,) = run_checks(control, Selection(control.spec, [check.name]))
+    assert result.status == "passed" or (result.status == "skipped" and check.occasional)
