@@ -9,13 +9,12 @@ EVERY_FAULT = Fault("*")
 _CHECK = r"[A-Za-z_][\w.]*(?:/(?:\*|[\w.-]*\w(?:@[\w.+]+)?))?"
 _LINE = re.compile(
     rf"(?P<op>\S+)\s+(?P<checks>(?:{_CHECK}\s*,\s*)*{_CHECK})(?:\s*\[(?P<devices>[^\]]*)\])?"
-    r"[:=#-]*\s[\s:=#-]*(?P<reason>[^\s:=#\[,./-].*)"
+    r"[:=#-]*\s[\s:=#-]*(?!\.\w+\s)(?P<reason>[^\s:=#\[,/-].*)"
 )
 _DEVICE = re.compile(r"(cpu|cuda|mps|xpu|hpu|mtia|npu|xla|privateuseone)(:\d+)?")
 # Taken for a part of the reason, it would widen the excuse to every device.
-_LATE_DEVICE = re.compile(
-    rf"^\(\s*{_DEVICE.pattern}\s*\)|\[\s*{_DEVICE.pattern}\s*\]$|^(?=\w+:\d){_DEVICE.pattern}", re.IGNORECASE
-)
+_DEVICES = rf"\s*{_DEVICE.pattern}([\s,]+{_DEVICE.pattern})*\s*"
+_LATE_DEVICE = re.compile(rf"^\({_DEVICES}\)|\s\[{_DEVICES}\]$|^(?=\w+:\d){_DEVICE.pattern}", re.IGNORECASE)
 
 
 def matches(pattern: str, op: str) -> bool:
@@ -61,9 +60,9 @@ def parse(line: str) -> list[KnownFailure]:
             f"cannot read {line!r}. Write the op, the check and a reason, "
             "as in: mylib::rms_norm fake.strides the fake kernel is fixed in 2.1"
         )
-    if late := _LATE_DEVICE.search(match["reason"]):
-        device = _DEVICE.search(late[0].lower())
-        raise ValueError(f"in {line!r}, write the device as [{device and device[0]}], right after the check")
+    if not match["devices"] and (late := _LATE_DEVICE.search(match["reason"])):
+        devices = late[0].strip("()[] ").lower()
+        raise ValueError(f"in {line!r}, write the device as [{devices}], right after the check")
     op = match["op"].rstrip(":").removesuffix(".default")
     return [
         KnownFailure(op, check, Fault.parse(fault) if fault else None, device, match["reason"])

@@ -22,7 +22,7 @@ from pytest_natten._harness.backward import (
 )
 from pytest_natten._harness.case import Case, Values, frozen, same_bits
 from pytest_natten._harness.compare import Comparison, first_difference
-from pytest_natten._harness.errors import Fatal, OpError, Skip
+from pytest_natten._harness.errors import Fatal, OpError, Skip, raising_statement
 from pytest_natten._inputs.call import Call, is_inexact, is_plain
 from pytest_natten._inputs.variations import Impossible, Resize, Variation
 from pytest_natten._planning import planner
@@ -106,13 +106,17 @@ def grad_enabled(case: Case) -> Mismatch | None:
 def _is_for_inference(case: Case, error: BaseException) -> bool:
     """An op with no backward may refuse outright an input that requires grad."""
     is_trained = differentiable(case).labels or case.sample.requires_grad
+    return wording.declines(error) or not (is_trained or _is_a_slip(error))
+
+
+def _is_a_slip(error: BaseException) -> bool:
+    """A refusal is the user's `raise` or `assert`, or a check in native code. This is neither."""
+    if raising_statement(error) or wording.objects_to_requires_grad(error):
+        return False
     # Code with a `ctx` is there to give the op a backward.
-    in_autograd_code = any(
-        "ctx" in frame.f_locals and is_users_file(frame.f_code.co_filename)
-        for frame, _ in traceback.walk_tb(error.__traceback__)
-    )
-    is_a_bug = wording.is_slip(error) or wording.needs_detach_for_numpy(error) or in_autograd_code
-    return wording.declines(error) or not (is_trained or is_a_bug)
+    codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+    in_autograd_code = any("ctx" in code.co_varnames and is_users_file(code.co_filename) for code in codes)
+    return in_autograd_code or not isinstance(error, RuntimeError) or wording.needs_detach_for_numpy(error)
 
 
 def _unless_refused_in_any_mode(case: Case, mismatch: Mismatch | None) -> Mismatch | None:

@@ -15,7 +15,7 @@ from pytest_natten._checks.registry import Mismatch, check, differing, raising
 from pytest_natten._harness.backward import GRADIENT, Graph, backward_of, cotangent, needs_backward
 from pytest_natten._harness.case import Case, Values, output_values
 from pytest_natten._harness.compare import Comparison, first_difference
-from pytest_natten._harness.errors import OpError, Skip
+from pytest_natten._harness.errors import OpError, Skip, raising_statement
 from pytest_natten._harness.slopes import inner_product
 from pytest_natten._harness.tracing import forward_ops
 from pytest_natten._inputs.call import Call, is_inexact, is_plain
@@ -54,11 +54,7 @@ def _is_stated_limit(error: Exception) -> bool:
     """Torch lacks a rule, or the rule itself says no, rather than tripping or passing bad arguments on."""
     frames = traceback.extract_tb(error.__traceback__)
     dispatches = sum(frame.name == "__call__" and frame.filename.endswith("_ops.py") for frame in frames)
-    explicit = (
-        (frames[-1].line or "").startswith("raise ")
-        and dispatches == 1
-        and "torch" not in frames[-1].filename.split("/")
-    )
+    explicit = raising_statement(error) == "raise" and dispatches == 1
     return wording.declines(error) or explicit or wording.is_limit_of_vmap(error)
 
 

@@ -64,3 +64,10 @@ def users_frame(error: BaseException) -> tuple[str, int] | None:
     frames = reversed(list(traceback.walk_tb(error.__traceback__)))
     places = ((frame.f_code.co_filename, line) for frame, line in frames)
     return next((place for place in places if is_users_file(place[0])), None)
+
+
+def raising_statement(error: BaseException) -> str | None:
+    """The keyword `raise` or `assert`, if such a statement of the user's is where the error comes from."""
+    last = traceback.extract_tb(error.__traceback__)[-1:]
+    found = last and is_users_file(last[0].filename) and re.search(r"\b(raise|assert)\b", last[0].line or "")
+    return found[1] if found else None

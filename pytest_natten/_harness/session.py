@@ -52,8 +52,6 @@ class Subject:
     stray_reporter: str | None = None
     # Its checks share the user's process and device, which one index out of range would lose for good.
     spares_indices: bool = False
-    # For a worker in a new process: variables of the user's modules that have other values in this one.
-    variables: dict[tuple[str, ...], object] = field(default_factory=dict)
     learned: dict[object, Any] = field(default_factory=dict)
     deaths: dict[Step, Death] = field(default_factory=dict)
     # Inputs that a device-side assert has turned down, with its text. Calls on them raise, and do not run.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from fnmatch import fnmatch
@@ -92,30 +93,28 @@ def known_failures(config: pytest.Config) -> list[lines.KnownFailure]:
 
 def _test_files(config: pytest.Config, start: Path) -> Iterator[Path]:
     for folder, inner, files in os.walk(start):
-        ignored = config.getini("norecursedirs")
-        inner[:] = [name for name in inner if not any(fnmatch(name, pattern) for pattern in ignored)]
+        patterns = ["*"] if "pyvenv.cfg" in files else config.getini("norecursedirs")
+        inner[:] = [name for name in inner if not any(fnmatch(name, pattern) for pattern in patterns)]
         paths = (Path(folder, name) for name in files)
         yield from (path for path in paths if any(map(path.match, config.getini("python_files"))))
 
 
 def is_narrowed(config: pytest.Config, by_hand: bool = False) -> bool:
     """A part of the suite was chosen. With `by_hand`, what `addopts` always leaves out does not count."""
-    typed = " ".join(map(str, config.invocation_params.args))
-    choices = (
-        config.getoption("keyword"),
-        config.getoption("markexpr"),
-        *(config.getoption("deselect") or ()),
-    )
-    if any(choice and (not by_hand or choice in typed) for choice in choices):
-        return True
+    for option, flag in {"keyword": r"-[qsvx]*k", "markexpr": r"-[qsvx]*m", "deselect": "--deselect"}.items():
+        is_typed = any(re.match(flag, str(argument)) for argument in config.invocation_params.args)
+        if config.getoption(option) and (is_typed or not by_hand):
+            return True
     if config.getoption("lf", None) or config.getoption("stepwise", None):
         return True
     if config.args_source != config.ArgsSource.ARGS:
         return False
     given = [(config.invocation_params.dir / argument).resolve() for argument in config.args]
 
+    ignored = [Path(each).resolve() for each in config.getoption("ignore") or ()]
+
     def is_given(part: Path) -> bool:
-        return any(map(part.is_relative_to, given))
+        return any(map(part.is_relative_to, given + ignored))
 
     # A folder that holds every test file is the whole suite.
     folders = [path for path in given if path.is_dir()]

@@ -1,6 +1,7 @@
-"""Gives a new process the switches that the op reads, where a test has set them in this one.
+"""Finds the switches that the op reads, and that a test has set in this process alone.
 
-A fixture may choose a back end by a module's variable. The new process would check the default one instead.
+A fixture may choose a back end by a module's variable, and a new process would check the default one.
+The values are never sent: a part of a module's state, without the rest, would break a healthy op.
 """
 
 import contextlib
@@ -8,55 +9,48 @@ import dis
 import enum
 import functools
 import inspect
-import itertools
-import pkgutil
 import sys
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
-from unittest import mock
 
 import torch
 
 from pytest_natten._util.paths import is_users_file
 
-Variable = tuple[str, ...]  # a module's name, one of its globals, and perhaps an attribute of that
+Variable = tuple[str, ...]  # a module's name, one of its globals, and any attributes of that
 
-# Not numbers: one may be a descriptor, an address or an id that holds in its own process alone.
-_SWITCHES = (bool, str, type(None), enum.Enum, torch.dtype, torch.device)
-# The names that ops have assigned in this process, such as a flag for "already built". Those are no switches.
-_assigned: set[str] = set()
+_SWITCHES = (str, float, type(None), enum.Enum, torch.dtype, torch.device)
+_LARGEST_SETTING = 4096  # a larger int may be an address or a process id
+_MAX_PATH = 5
+_USED_BY_TORCH = ("sympy", "mpmath", "numpy", "networkx", "jinja2", "typing_extensions")
+# Globals that ops have assigned in this process, such as a flag for "already built". Those are no switches.
+_assigned: set[Variable] = set()
 
 
-def _fingerprint(value: object) -> str | None:
+def _fingerprint(value: Any) -> str | None:
     """Comparable between processes. None for what is not a switch."""
-    if isinstance(value, _SWITCHES):
+    if isinstance(value, _SWITCHES) or (isinstance(value, int) and abs(value) <= _LARGEST_SETTING):
         return repr(value)
+    if isinstance(value, functools.partial):
+        return _fingerprint(value.func)
     if type(value) is types.FunctionType:
-        return (
-            f"{value.__code__.co_name} in {value.__globals__.get('__name__')}:{value.__code__.co_firstlineno}"
-        )
-    return "a mock" if isinstance(value, mock.NonCallableMock) else None
+        return f"{value.__code__.co_name} of {value.__globals__.get('__name__')}"
+    return str(getattr(value, "__name__", type(value).__name__)) if callable(value) else None
 
 
 def _is_users(owner: object) -> bool:
     module = inspect.getmodule(owner if isinstance(owner, types.ModuleType | type) else type(owner))
-    return type(owner) is types.SimpleNamespace or is_users_file(getattr(module, "__file__", None) or "<>")
+    if not module or module.__name__.partition(".")[0] in _USED_BY_TORCH:
+        return False
+    return type(owner) is types.SimpleNamespace or is_users_file(vars(module).get("__file__") or "<built in>")
 
 
-def _variables(code: types.CodeType, module: str) -> Iterator[tuple[Variable, object]]:
-    members = vars(sys.modules[module])
-    for name in members.keys() & code.co_names:
-        yield (module, name), members[name]
-        if _is_users(members[name]):
-            own = getattr(members[name], "__dict__", {})
-            yield from (((module, name, each), own[each]) for each in own.keys() & code.co_names)
-
-
-def _assignments(code: types.CodeType) -> Iterator[str]:
-    for owner, step in itertools.pairwise(dis.get_instructions(code)):
-        if step.opname == "STORE_GLOBAL" or (step.opname == "STORE_ATTR" and "ctx" not in str(owner.argval)):
-            yield step.argval
+def _variables(owner: object, path: Variable, names: tuple[str, ...]) -> Iterator[tuple[Variable, object]]:
+    members = getattr(owner, "__dict__", {}) if _is_users(owner) and len(path) < _MAX_PATH else {}
+    for name in members.keys() & names:
+        yield (*path, name), members[name]
+        yield from _variables(members[name], (*path, name), names)
 
 
 @contextlib.contextmanager
@@ -71,31 +65,30 @@ def reading() -> Iterator[dict[Variable, str]]:
     finally:
         sys.setprofile(previous)
     found: dict[Variable, object] = {}
+    attributes: set[str] = set()
     for code, members in ran.items():
-        module = members.get("__name__", "")
-        if is_users_file(code.co_filename) and getattr(sys.modules.get(module), "__dict__", None) is members:
-            _assigned.update(_assignments(code))
-            found.update(_variables(code, module))
+        module = sys.modules.get(members.get("__name__", ""))
+        if module and vars(module) is members and module.__name__ != "__main__" and _is_users(module):
+            found.update(_variables(module, (module.__name__,), code.co_names))
+            steps = list(dis.get_instructions(code))
+            _assigned.update((module.__name__, s.argval) for s in steps if s.opname == "STORE_GLOBAL")
+            # What a forward stores on its `ctx` is often a copy of the very switch.
+            attributes.update(
+                s.argval for s in steps if s.opname == "STORE_ATTR" and "ctx" not in code.co_varnames
+            )
     for variable, value in found.items():
-        if variable[-1] not in _assigned and (fingerprint := _fingerprint(value)):
+        is_assigned = variable[:2] in _assigned or not attributes.isdisjoint(variable[2:])
+        if not is_assigned and (fingerprint := _fingerprint(value)):
             read[variable] = fingerprint
 
 
-def differing(read: Mapping[Variable, str]) -> dict[Variable, object]:
-    """This process's values of those that another has read differently."""
-    found: dict[Variable, object] = {}
-    for variable, fingerprint in read.items():
-        with contextlib.suppress(KeyError, AttributeError):  # only the other one has it
-            value = functools.reduce(getattr, variable[1:], sys.modules[variable[0]])
-            if _fingerprint(value) not in (None, fingerprint):
-                found[variable] = value
-    return found
-
-
-@contextlib.contextmanager
-def applied(values: Mapping[Variable, object]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for (module, *path, name), value in values.items():
-            owner = pkgutil.resolve_name(f"{module}:{'.'.join(path)}")
-            stack.enter_context(mock.patch.object(owner, name, value))
-        yield
+def first_difference(read: Mapping[Variable, str]) -> str | None:
+    """The name of a variable that another process has read, and that has another value in this one."""
+    for variable, fingerprint in sorted(read.items()):
+        with contextlib.suppress(KeyError):  # only the other one has it
+            value: Any = sys.modules[variable[0]]
+            for name in variable[1:]:
+                value = getattr(value, "__dict__", {})[name]
+            if _fingerprint(value) != fingerprint:
+                return ".".join(variable)
+    return None

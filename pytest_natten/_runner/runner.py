@@ -235,17 +235,24 @@ class Runner:
             self.subject.spares_indices = True
             self._notice += ", and only with the sample's sizes, arguments and indices"
 
-    def _refusal_with_our_variables(self) -> str | None:
-        """Each variable that is sent may open a path on which the op reads others."""
-        while type(answer := self._answer(_first_contact)) is tuple:  # not a Death
-            refusal, read = answer
-            changed = module_state.differing(read)
-            if changed.keys() <= self.subject.variables.keys():
-                return refusal
-            self.close()
-            self.subject.variables |= changed
-            self.subject.learned.clear()
-        return None
+    def _refusal_in_new_process(self) -> str | None:
+        """What the sample raises there. Raises NotRebuilt, also if the op would take another path."""
+        answer = self._answer(_first_contact)
+        if type(answer) is not tuple:  # the checks will meet this Death too
+            return None
+        refusal, read = answer
+        if variable := module_state.first_difference(read):
+            if not getattr(self._worker, "is_inherited", False):
+                raise NotRebuilt(f"there {variable} has another value")
+            self._discard_worker()  # an earlier op may have changed it
+            return self._refusal_in_new_process()
+        return refusal
+
+    def _isolated_by(self, isolation: str) -> contextlib.closing["Runner"]:
+        """A runner that knows nothing of the op yet."""
+        settings = replace(self.subject.settings, isolation=isolation)
+        subject = replace(self.subject, settings=settings, learned={}, deaths={}, asserted={})
+        return contextlib.closing(Runner(subject, self._selection))
 
     def _rebuild(self) -> None:
         """Finds out, once, whether a new process has the op that this one has."""
@@ -253,15 +260,12 @@ class Runner:
             return
         self._is_rebuilt = True
         try:
-            refusal = self._refusal_with_our_variables()
+            refusal = self._refusal_in_new_process()
         except NotRebuilt as reason:
             return self._stop_spawning(reason)
-        if isinstance(refusal, str):  # it may need something that the test has set up
-            here = replace(
-                self.subject, settings=replace(self.subject.settings, isolation="none"), learned={}
-            )
-            with contextlib.closing(Runner(here, self._selection)) as runner:
-                if runner._do(_refusal_of_sample) is None:
+        if refusal:  # it may need something that the test has set up
+            with self._isolated_by("fork" if can_fork(self.subject.device) else "none") as here:
+                if here._do(_refusal_of_sample) is None:
                     self._stop_spawning(f"there the sample raises {refusal}")
 
     def _add_stand_ins(self) -> None:
@@ -351,14 +355,13 @@ class Runner:
         if self._has_tried_spawning or not any(each and not each.changes for each in hung):
             return False
         self._has_tried_spawning = True
-        fresh = replace(subject, settings=replace(subject.settings, isolation="spawn"), learned={}, deaths={})
-        with contextlib.closing(Runner(fresh, self._selection)) as other:
-            if not any(other.working_samples()) or other._isolation != "spawn" or fresh.deaths:
-                return False
-        self._discard_worker()
-        self._isolation, self._is_rebuilt = "spawn", True
-        subject.deaths, subject.learned, subject.variables = {}, {}, fresh.variables
-        return True
+        with contextlib.suppress(NotRebuilt), self._isolated_by("spawn") as other:
+            if other._refusal_in_new_process() is None and not other.subject.deaths:
+                self._discard_worker()
+                self._isolation, self._is_rebuilt, subject.deaths, subject.learned = "spawn", True, {}, {}
+                self._notice = "the op hangs in a fork of this process, so its checks ran in a new one"
+                return True
+        return False
 
     def relevant_checks(self) -> Iterator[Check]:
         """The selection, without the checks for another kind of op that nobody asked for by name."""

@@ -16,7 +16,7 @@ from pytest_natten._inputs.variations.sizes import size_in
 from pytest_natten._planning import planner
 from pytest_natten._planning.shrink import lower_sizes
 
-_MAX_CRASHES = 10  # each takes a new process
+_MAX_CRASHES = 20  # each takes a new process
 # One fault often shows on both of these kinds of input, so a failure is filed under the second.
 _FILED_UNDER = {"empty": "sizes", "views": "layouts", "mixed_dtypes": "dtypes"}
 
@@ -49,18 +49,18 @@ def kinds_of(variation: Variation, subject: Subject) -> frozenset[str]:
 
 def shrink(failure: Failure, attempt: Callable[[Variation], Failure | None], budget: int) -> Failure:
     """`attempt` runs the check on another input, at most `budget` times."""
-    session, steps = failure.case.session, 0
+    session, crashes = failure.case.session, 0
     tried: dict[Variation, Failure | None] = {}
     kinds = failure.input_kinds
 
     def improves(candidate: Variation) -> bool:
-        nonlocal failure, steps
-        is_spent = len(tried) >= budget or session.out_of_time or (failure.death and steps >= _MAX_CRASHES)
+        nonlocal failure, crashes
+        is_spent = len(tried) >= budget or session.out_of_time or crashes >= _MAX_CRASHES
         if not (candidate in tried or is_spent):
-            tried[candidate] = attempt(candidate)
+            tried[candidate] = found = attempt(candidate)
+            crashes += bool(found and found.death)
         if not (found := tried.get(candidate)) or found.fault != failure.fault:
             return False
-        steps += 1
         failure = found
         return True
 

@@ -12,7 +12,7 @@ import torch
 
 from pytest_natten._checks.registry import all_checks
 from pytest_natten._harness.session import Subject
-from pytest_natten._runner import control, hosts, jobs, module_state, nursery, parcel
+from pytest_natten._runner import control, hosts, jobs, nursery, parcel
 from pytest_natten._runner.link import Handler, Link
 from pytest_natten._runner.parcel import NotRebuilt, Parcel
 from pytest_natten._runner.selection import Selection
@@ -96,7 +96,7 @@ class _Server:
 
     def __init__(self) -> None:
         self._handle: Handler | None = None
-        self._undo = contextlib.ExitStack()
+        self._triton = contextlib.ExitStack()
 
     def __call__(self, link: Link, job: Any) -> None:
         with quiet():
@@ -114,14 +114,14 @@ class _Server:
     def _unload(self) -> None:
         if self._handle:
             self._handle = None
-            self._undo.close()
+            self._triton.close()
             gc.collect()
             if torch.cuda.is_initialized():
                 torch.cuda.empty_cache()
 
     def _load(self, triton: str, packed: Parcel) -> None:
         global _importing
-        self._undo.enter_context(switch.interpreting(triton))
+        self._triton.enter_context(switch.interpreting(triton))
         control.custom_op()
         _importing = True
         try:
@@ -129,9 +129,7 @@ class _Server:
         finally:
             _importing = False
         gc.freeze()  # so that a collection looks at this subject's objects alone
-        subject, selection = parcel.unpack(packed)
-        self._undo.enter_context(module_state.applied(subject.variables))
-        self._handle = jobs.handler(subject, selection)
+        self._handle = jobs.handler(*parcel.unpack(packed))
 
 
 def preload() -> None:

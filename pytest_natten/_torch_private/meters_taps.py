@@ -46,7 +46,9 @@ def showing_custom_ops() -> Iterator[None]:
     for op in hidden:
         enable(op, False)
     try:
-        with patch.object(OpOverload, "_enable_pyobj_dispatch", lambda op, *_: hidden.append(op)):
+        with patch.object(
+            OpOverload, "_enable_pyobj_dispatch", lambda op, enabled=True: hidden.extend([op] * enabled)
+        ):
             yield
     finally:
         for op in hidden:

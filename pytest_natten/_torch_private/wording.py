@@ -1,14 +1,17 @@
 """What torch tells only by the words of a message. A test pins each on every supported torch."""
 
-import dis
 import re
 
 # Kernel authors word their refusals as torch does.
 _DECLINING = re.compile(
     r"not (yet |be )?(implemented|supported|differentiable|differentiated)|n[o']t support"
-    r"|unsupported(?! operation:)|no autograd formula|no (derivative|backward)|can(no|')t differentiate"
+    r"|unsupported|no autograd formula|no (derivative|backward)|can(no|')t differentiate"
     r"|once_differentiable",
     re.IGNORECASE,
+)
+# Python and torch use the same words for plain mistakes.
+_SLIP = re.compile(
+    r"unsupported (operand type|format string|operation:)|not supported between|object does(n't| not) support"
 )
 _NO_GPU = re.compile(
     r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|Expected a cuda device|0 active drivers"
@@ -17,22 +20,14 @@ _NO_GPU = re.compile(
 )
 
 
-def is_slip(error: BaseException) -> bool:
-    """Python tripped over the code. Refusals come from `raise`, `assert` or a check in native code."""
-    if isinstance(error, RuntimeError) or error.__traceback__ is None:
-        return False
-    place = error.__traceback__
-    while place.tb_next:
-        place = place.tb_next
-    instruction = dis.opname[place.tb_frame.f_code.co_code[place.tb_lasti]]
-    is_native_check = instruction.startswith(("CALL", "PRECALL")) and bool(_DECLINING.search(str(error)))
-    return instruction != "RAISE_VARARGS" and not is_native_check
-
-
 def declines(error: BaseException) -> bool:
     """The error says on purpose that something is not implemented."""
-    says_so = isinstance(error, NotImplementedError) or bool(_DECLINING.search(str(error)))
-    return says_so and not is_slip(error)
+    says_so = _DECLINING.search(str(error)) and not _SLIP.search(str(error))
+    return isinstance(error, NotImplementedError) or bool(says_so)
+
+
+def objects_to_requires_grad(error: BaseException) -> bool:
+    return bool(re.search(r"requir\w+[ _]grad", str(error))) and not needs_detach_for_numpy(error)
 
 
 def is_aliasing_error(error: BaseException) -> bool:

@@ -41,16 +41,18 @@ def needs_setting_up(x):
     assert ready
     return 2 * x
 
-FAST, config, _built, _table = False, types.SimpleNamespace(kernel="plain"), False, None
+FAST, SECONDS, _built, _table = True, 0, False, None
+config = types.SimpleNamespace(inner=types.SimpleNamespace(kernel=torch.positive))
 
-def kernel(x):
-    return 3 * x if config.kernel == "fused" else 2 * x
+def waits(x):
+    time.sleep(SECONDS)
+    return 2 * x
 
 def switched(x):
     global _built, _table
     if not _built:
         _built, _table = True, torch.ones(())
-    return _table * (kernel(x) if FAST else 2 * x)
+    return _table * 2 * (config.inner.kernel(x) if FAST else x)
 
 pool = concurrent.futures.ThreadPoolExecutor(1)
 
@@ -115,19 +117,22 @@ def test_a_function_that_needs_this_process_says_so(library):
     assert result.status == "passed" and "there the sample raises AssertionError" in result.caveat
 
 
-def test_a_worker_has_the_switches_that_a_test_has_set(library):
-    def status():
+def test_an_op_is_checked_on_the_path_that_a_test_has_chosen(library):
+    def verdict():
         (result,) = spawn(library.switched, ["reference"], reference=lambda x: 2 * x)
-        assert not result.caveat
-        return result.status
+        return result.status, result.caveat or ""
 
     library.switched(torch.ones(1))
-    library.FAST, library.config.kernel = True, "fused"
-    assert status() == "failed"
-    library.kernel = lambda x: x + x
-    assert status() == "passed"
-    library.FAST, library.kernel = False, torch.neg
-    assert status() == "passed"
+    assert verdict() == ("passed", "")
+    library.config.inner.kernel = torch.neg
+    assert verdict()[0] == "failed"
+    library.FAST = False
+    assert f"there {library.__name__}.FAST has another value" in verdict()[1]
+
+
+def test_a_hang_that_a_test_has_set_up_is_not_laid_to_the_fork(library):
+    library.SECONDS = 1000
+    assert check_op(library.waits, (torch.ones(4),), checks=["eager"], timeout=1).results[0].code == "hang"
 
 
 def test_an_op_with_a_thread_pool_is_not_taken_for_a_hang(library):
@@ -137,6 +142,7 @@ def test_an_op_with_a_thread_pool_is_not_taken_for_a_hang(library):
     )
     library.pool.shutdown()
     assert [result.status for result in report.results] == ["passed", "passed"]
+    assert "hangs in a fork" in report.results[0].caveat
 
 
 def test_a_worker_has_the_callers_settings_but_not_its_grad_mode():

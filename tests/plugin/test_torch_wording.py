@@ -84,6 +84,8 @@ def test_inference_tensors():
 
 def test_numpy_on_a_parameter():
     assert wording.needs_detach_for_numpy(error_of(leaf().numpy))
+    assert not wording.objects_to_requires_grad(error_of(leaf().numpy))
+    assert wording.objects_to_requires_grad(error_of(lambda: leaf().add_(1)))
 
 
 @pytest.mark.parametrize("function", [lambda x: x.sum().item(), lambda x: x.nonzero(), Doubles.apply])
@@ -108,7 +110,12 @@ def test_saved_tensor_hooks_under_a_functional_gradient():
 
 def test_slips_are_not_refusals():
     x = torch.ones(3)
-    for slip in (lambda: None * x, lambda: x.shape < 2, lambda: x[:1].expand(3).add_(x)):
+    for slip in (
+        lambda: None * x,
+        lambda: max(None, 2),
+        lambda: f"{None:d}",
+        lambda: x[:1].expand(3).add_(x),
+    ):
         assert not wording.declines(error_of(slip))
 
 

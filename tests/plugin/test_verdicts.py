@@ -210,6 +210,22 @@ def test_a_slip_in_autograd_code_is_not_taken_for_a_refusal(define, setup_contex
     assert [result.check for result in report.failures] == failing and not report.errors
 
 
+def test_a_function_may_refuse_to_be_trained():
+    class ForInference(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            if x.requires_grad:
+                raise ValueError("this kernel is for inference only")
+            return 2 * x
+
+    assert check_op(ForInference, (X,), checks=["mode.grad", "mode.no_grad", "mode.inference"], examples=0).ok
+
+
+def test_a_crash_is_shrunk_to_the_first_size_that_shows_it():
+    report = check_op(lambda x: os.abort() if len(x) >= 37 else 2 * x, (torch.ones(4),), checks=["eager"])
+    assert "x: float32[37]" in report.failures[0].message
+
+
 def test_an_input_that_needs_a_storage_offset_is_shrunk():
     def from_the_start_of_storage(x):
         return x.as_strided(x.shape, x.stride(), 0).clone()

@@ -45,6 +45,7 @@ def red(results, text="", entries=()):
         ("lib::op fak why", [True, True]),
         ("lib::op fake.shape [cuda] why", [True, True]),
         ("lib::op fake.shape [ CUDA, cpu ]: why", [False, True]),
+        ("lib::op fake.shape .contiguous() is missing; see test_x[cuda]", [False, True]),
         ("# lib::op fake why", [True, True]),
     ],
 )
@@ -62,6 +63,7 @@ def test_what_a_line_excuses(text, expected):
         "fake.shape cuda:0 why",
         "fake.shape (cuda) why",
         "fake.shape why [cuda]",
+        "fake.shape why [cuda, xpu]",
     ],
 )
 def test_a_slip_that_would_widen_a_line_is_refused(text):

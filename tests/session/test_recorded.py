@@ -344,7 +344,8 @@ def test_a_run_that_judged_nothing(project, namespace, flags, status, text):
 def test_the_usual_command_of_a_project_does_not_narrow_its_run(project, namespace):
     project.makepyfile(**{"tests/test_idle": "import mylib\ndef test_nothing(): pass"})
     command = f"--natten-ops={namespace}", "-o", "pythonpath=.", "tests"
-    project.makeini('[pytest]\naddopts = -m "not gpu"')
+    project.makeini('[pytest]\naddopts = -m "not gpu" -k test')
+    project.makefile("", **{"env/pyvenv.cfg": "", "env/lib/test_of_a_library.py": ""})
     assert project.runpytest(*command).ret == 1
     project.makepyfile(**{"more/test_more": "def test_more(): pass"})
     assert project.runpytest(*command).ret == 0
