@@ -83,6 +83,7 @@ def _with_state(module: nn.Module, keywords: tuple[tuple[str, str], ...]) -> Cal
 
 def as_function(subject: Callable[..., Any]) -> tuple[Callable[..., Any], dict[str, Tensor]]:
     """A function with a signature, and the keywords to add to each call: a module's state."""
+    subject = ops.uncompiled(subject)  # or varied inputs would use up its recompiles
     if function := function_class(subject):
         return _applying(function), {}
     if not (isinstance(subject, nn.Module) and (state := _state(subject))):
@@ -114,7 +115,8 @@ def _at_own_state(reference: Callable[..., Any], state: tuple[tuple[str, Tensor]
 
 def with_plain_reference(spec: OpSpec) -> OpSpec:
     """With a reference that takes what `as_function(spec.op)` takes. A module may update its buffers."""
-    module, reference = spec.op, spec.reference
+    spec = replace(spec, reference=ops.uncompiled(spec.reference))
+    module, reference = ops.uncompiled(spec.op), spec.reference
     if function := function_class(reference):
         return replace(spec, reference=_applying(function))
     if not (isinstance(module, nn.Module) and (state := as_function(module)[1])):

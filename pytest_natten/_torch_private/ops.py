@@ -188,3 +188,15 @@ def version_of(tensor: torch.Tensor) -> int:
 def storage_key(tensor: torch.Tensor) -> int:
     """Equal for tensors that share a storage, fake and empty ones too."""
     return tensor.untyped_storage()._cdata
+
+
+def uncompiled(function: Any) -> Any:
+    """What `torch.compile` was given, if `function` is its result. Anything else is returned as it is."""
+    if isinstance(function, torch.nn.Module):
+        return function._modules.get("_orig_mod") or function
+    own = getattr(function, "__dict__", {})
+    # `functools.wraps` copies these attributes to any wrapper, and `torch.compiler.disable` sets them too.
+    is_wrapper = "get_compiler_config" in own and own.get("__wrapped__") is own.get(
+        "_torchdynamo_orig_callable"
+    )
+    return own["__wrapped__"] if is_wrapper and not own.get("_torchdynamo_disable") else function

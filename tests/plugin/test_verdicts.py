@@ -221,6 +221,14 @@ def test_a_function_may_refuse_to_be_trained():
     assert check_op(ForInference, (X,), checks=["mode.grad", "mode.no_grad", "mode.inference"], examples=0).ok
 
 
+@pytest.mark.parametrize("function", [lambda x: 2 * x, torch.nn.PReLU()], ids=["function", "module"])
+def test_compiled_code_is_not_accused_of_our_recompiles(function):
+    compiled = torch.compile(function, backend="eager", fullgraph=True, dynamic=False)
+    checks = ["eager", "mode.no_grad", "reference", "grad.values"]
+    report = check_op(compiled, (X,), reference=compiled, checks=checks, examples=0)
+    assert {(result.status, result.caveat) for result in report.results} == {("passed", None)}, str(report)
+
+
 def test_a_crash_is_shrunk_to_the_first_size_that_shows_it():
     report = check_op(lambda x: os.abort() if len(x) >= 37 else 2 * x, (torch.ones(4),), checks=["eager"])
     assert "x: float32[37]" in report.failures[0].message
