@@ -18,8 +18,9 @@ from pytest_natten._model.results import Report, Result
 from pytest_natten._model.spec import OpSpec
 from pytest_natten._pytest import configuration, options, verdicts
 from pytest_natten._runner.check_op import subject_of_call
-from pytest_natten._runner.runner import Runner, name_of, new_subject, run_checks
+from pytest_natten._runner.runner import Runner, run_checks
 from pytest_natten._runner.selection import Selection
+from pytest_natten._runner.subjects import name_of, new_subject
 from pytest_natten._torch_private import ops
 
 _LAST_RUNNER = pytest.StashKey[tuple[object, Runner]]()

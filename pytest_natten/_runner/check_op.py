@@ -9,8 +9,9 @@ from pytest_natten._inputs.samples import BoundSample, as_sample
 from pytest_natten._model.results import Report
 from pytest_natten._model.settings import Settings
 from pytest_natten._model.spec import OpSpec, Sample
-from pytest_natten._runner.runner import new_subject, run_checks
+from pytest_natten._runner.runner import run_checks
 from pytest_natten._runner.selection import Selection
+from pytest_natten._runner.subjects import new_subject
 from pytest_natten._runner.warmup import prepare_autograd
 
 _SPEC_OPTIONS = frozenset(field.name for field in fields(OpSpec)) - {"op", "samples", "reference"}

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import sys
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
@@ -14,86 +13,30 @@ from pytest_natten._checks.opaque import needs_no_compiler
 from pytest_natten._checks.registry import Check
 from pytest_natten._diagnosis.deaths import code_of, unplaced
 from pytest_natten._harness import devices
-from pytest_natten._harness.case import Case
 from pytest_natten._harness.errors import summarize
 from pytest_natten._harness.session import INTERPRETS, Learned, OpSession, Subject
 from pytest_natten._harness.strays import STRAY
 from pytest_natten._harness.supervisor import Death
-from pytest_natten._inputs.functions import function_class, with_plain_reference
-from pytest_natten._inputs.samples import BoundSample
-from pytest_natten._inputs.variations import KINDS, Variation
 from pytest_natten._model.results import Result
-from pytest_natten._model.settings import Settings
-from pytest_natten._model.spec import OpSpec
-from pytest_natten._planning import fuzz, planner
 from pytest_natten._planning.assumptions import assumptions_of
-from pytest_natten._runner import jobs, large_samples, module_state, scout, spawned
+from pytest_natten._runner import jobs, large_samples, module_state, questions, scout, spawned
 from pytest_natten._runner.check_run import COMPILE_TIME_FACTOR, error_result
 from pytest_natten._runner.control import control_for
 from pytest_natten._runner.hosts import Fork, Thread, can_fork
 from pytest_natten._runner.jobs import Job
-from pytest_natten._runner.module_state import Variable
 from pytest_natten._runner.parcel import NotRebuilt
 from pytest_natten._runner.selection import Selection
 from pytest_natten._runner.spawned import Spawned
 from pytest_natten._runner.unforked import Journal, LostDevice, quiet
 from pytest_natten._runner.warmup import is_warm, prepare_threads, warm_up
 from pytest_natten._runner.worker import Worker, WorkerError
-from pytest_natten._torch_private import ops, wording
+from pytest_natten._torch_private import wording
 from pytest_natten._triton_private import switch
 
 _MAX_DEATHS = 40  # for one check; more means that they do not depend on the input
 _unforked_control_faults: dict[tuple[str, torch.device, str], Result | None] = {}
 # By type: the devices that checks in this very process have made unusable.
 _lost_devices: dict[str, LostDevice] = {}
-
-
-def name_of(spec: OpSpec) -> str:
-    if spec.name:
-        return spec.name
-    if operator := ops.as_operator(spec.op):
-        return ops.name_of(operator)
-    function = function_class(spec.op) or getattr(spec.op, "func", spec.op)  # a functools.partial
-    return getattr(function, "__name__", type(function).__name__)
-
-
-def new_subject(
-    spec: OpSpec, samples: list[BoundSample], settings: Settings, recorded: bool = False
-) -> Subject:
-    if unknown := [kind for kind in spec.valid if kind not in KINDS]:
-        raise ValueError(f"valid={unknown[0]!r} is not a kind of variation; the kinds are {', '.join(KINDS)}")
-    device = next((sample.device for sample in samples if sample.device.type != "cpu"), torch.device("cpu"))
-    if settings.isolation == "fork" and not (hasattr(os, "fork") and device.type == "cpu"):
-        raise ValueError(
-            f"isolation='fork' needs CPU tensors and os.fork; this is {device} on {sys.platform}"
-        )
-    spec = with_plain_reference(spec)
-    for sample in samples:
-        sample.declare(spec)
-    fuzz.draws(settings.seed, settings.examples)  # cached here, so that every worker inherits them
-    return Subject(name_of(spec), spec, samples, device, settings, recorded)
-
-
-def _refusal_of_sample(session: OpSession) -> str | None:
-    """What the first sample raises, if it does so in every dtype."""
-    errors = []
-    for index, sample in enumerate(session.subject.samples):
-        if sample.family == session.subject.samples[0].family:
-            if (error := Case.of(session, Variation(index)).refusal) is None:
-                return None
-            errors.append(error)
-    return summarize(errors[0], 1)
-
-
-def _first_contact(session: OpSession) -> tuple[str | None, dict[Variable, str]]:
-    with module_state.reading() as read:
-        refusal = _refusal_of_sample(session)
-    return refusal, read
-
-
-def _working_samples(session: OpSession) -> list[bool]:
-    roots = (Case.of(session, Variation(index)) for index in range(len(session.subject.samples)))
-    return [bool(planner.works(root, root.variation)) for root in roots]
 
 
 def _lost_op(results: list[Result]) -> str | None:
@@ -237,7 +180,7 @@ class Runner:
 
     def _refusal_in_new_process(self) -> str | None:
         """What the sample raises there. Raises NotRebuilt, also if the op would take another path."""
-        answer = self._answer(_first_contact)
+        answer = self._answer(questions.first_contact)
         if type(answer) is not tuple:  # the checks will meet this Death too
             return None
         refusal, read = answer
@@ -265,7 +208,7 @@ class Runner:
             return self._stop_spawning(reason)
         if refusal:  # it may need something that the test has set up
             with self._isolated_by("fork" if can_fork(self.subject.device) else "none") as here:
-                if here._do(_refusal_of_sample) is None:
+                if here._do(questions.refusal_of_sample) is None:
                     self._stop_spawning(f"there the sample raises {refusal}")
 
     def _add_stand_ins(self) -> None:
@@ -346,7 +289,7 @@ class Runner:
     def working_samples(self) -> list[bool]:
         """Whether the op takes each sample. Empty if its worker cannot tell."""
         self._rebuild()
-        return answer if isinstance(answer := self._answer(_working_samples), list) else []
+        return answer if isinstance(answer := self._answer(questions.working_samples), list) else []
 
     def _hangs_only_in_a_fork(self) -> bool:
         """A fork lacks the threads that the op has started, such as a pool's. Then it spawns from now on."""

@@ -22,8 +22,9 @@ from pytest_natten._model.findings import Verdict
 from pytest_natten._model.settings import Settings
 from pytest_natten._reports import ranking
 from pytest_natten._runner.control import control_for
-from pytest_natten._runner.runner import new_subject, run_checks
+from pytest_natten._runner.runner import run_checks
 from pytest_natten._runner.selection import Selection
+from pytest_natten._runner.subjects import new_subject
 
 X = torch.arange(12.0).view(3, 4).sin()
 

@@ -20,8 +20,9 @@ from pytest_natten._inputs.stored_calls import StoredCalls
 from pytest_natten._model.results import Result
 from pytest_natten._model.spec import OpSpec
 from pytest_natten._pytest import channel, configuration, options, verdicts
-from pytest_natten._runner.runner import Runner, new_subject
+from pytest_natten._runner.runner import Runner
 from pytest_natten._runner.selection import Selection
+from pytest_natten._runner.subjects import new_subject
 from pytest_natten._runner.warmup import prepare_autograd
 from pytest_natten._util.files import ignore_folder
 from pytest_natten._util.paths import portable_id, short_path

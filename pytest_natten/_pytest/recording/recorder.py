@@ -18,8 +18,9 @@ from pytest_natten._pytest import channel, configuration
 from pytest_natten._pytest.marker import absolute_id
 from pytest_natten._pytest.recording.exchange import Exchange
 from pytest_natten._pytest.recording.items import RecordedOp
-from pytest_natten._runner.runner import Runner, new_subject
+from pytest_natten._runner.runner import Runner
 from pytest_natten._runner.selection import Selection
+from pytest_natten._runner.subjects import new_subject
 from pytest_natten._runner.warmup import prepare_autograd
 from pytest_natten._torch_private import ops
 from pytest_natten._torch_private.taps import Taps
