@@ -27,7 +27,7 @@ from pytest_natten._harness.compare import Comparison, first_difference
 from pytest_natten._harness.errors import OpError, Skip, summarize
 from pytest_natten._harness.model import Module, model_source, new_model, taking_arguments
 from pytest_natten._harness.tracing import forward_ops, inner_calls
-from pytest_natten._inputs.call import Call, is_plain
+from pytest_natten._inputs.call import Call, argument_of, is_plain
 from pytest_natten._inputs.variations import Resize, SetArgument, Variation
 from pytest_natten._planning import planner
 from pytest_natten._torch_private import compiler, fake, ops, wording
@@ -197,11 +197,19 @@ def _modes_with_new_paths(case: Case) -> Iterator[Mode]:
         seen |= lines
 
 
+def _model_for_dynamo(case: Case) -> Callable[..., Any]:
+    outs = (tensor for label, tensor in case.call.tensors.items() if argument_of(label) == "out")
+    is_keyword = case.overload and "out" in case.call.split()[1]
+    if is_keyword and case.variation.changes and not all(tensor.is_contiguous() for tensor in outs):
+        raise Skip("Dynamo traces no op with a non-contiguous out=")
+    return new_model(case)
+
+
 def _compile_and_compare(
     case: Case, how: str, mode: Mode = torch.enable_grad, **options: Any
 ) -> Mismatch | None:
     labels = _trained(case) if mode is torch.enable_grad else ()
-    other, model = case.with_other_values(), new_model(case)
+    other, model = case.with_other_values(), _model_for_dynamo(case)
     how += _under(mode)
     options.update(fullgraph=True, dynamic=False)
     same_stream = options.get("backend") == "aot_eager"
@@ -255,7 +263,7 @@ def graph_breaks(case: Case) -> Mismatch | None:
     dynamic_sizes = _sizes_depend_on_data(case)
     for mode in _modes_with_new_paths(case):
         call, _ = requiring_grad(case.call.copy(), _trained(case), case.eager.written, keep_identity=True)
-        model = new_model(case)
+        model = _model_for_dynamo(case)
         compiled = taking_arguments(case, torch.compile(model, backend="eager", dynamic=False))
         with (
             compiler.strict_compilation(data_dependent_sizes=dynamic_sizes),
@@ -313,7 +321,7 @@ def dynamic(case: Case) -> Mismatch | None:
     source = model_source(case)[0]
     warm = source in models and source == model_source(case.root)[0] and bool(case.variation.changes)
     if source not in models or case.session.shrinking:
-        models[source] = new_model(case)
+        models[source] = _model_for_dynamo(case)
     compiled, how = torch.compile(models[source], **options), "torch.compile(dynamic=True)"
     runs = _runs(options, labels, first=case.root.call if warm else None)
     with compiler.strict_compilation():

@@ -1,7 +1,5 @@
 """Jobs other than checks: what the runner asks a worker about the samples."""
 
-
-
 from pytest_natten._harness.case import Case
 from pytest_natten._harness.errors import summarize
 from pytest_natten._harness.session import OpSession

@@ -230,6 +230,16 @@ def test_compiled_code_is_not_accused_of_our_recompiles(function):
     assert {(result.status, result.caveat) for result in report.results} == {("passed", None)}, str(report)
 
 
+@pytest.mark.slow
+def test_an_op_is_not_accused_of_dynamos_limit_on_out(define):
+    def kernel(x, *, out):
+        out.copy_(2 * x)
+
+    op = define("op(Tensor x, *, Tensor(a!) out) -> ()", kernel, lambda x, *, out: None)
+    report = check_op(op, (X,), {"out": torch.empty_like(X)}, checks=["compile"])
+    assert report, str(report)
+
+
 def test_a_crash_is_shrunk_to_the_first_size_that_shows_it():
     report = check_op(lambda x: os.abort() if len(x) >= 37 else 2 * x, (torch.ones(4),), checks=["eager"])
     assert "x: float32[37]" in report.failures[0].message

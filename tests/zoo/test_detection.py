@@ -14,7 +14,7 @@ PUBLISHED_MISSES = ("half_only_gradient_is_summed_in_half",)  # see docs/detecti
 FAULTS_OF_TORCH = (
     *("argmax", "grid_sampler_2d", "_adaptive_avg_pool2d", "pixel_shuffle", "group_norm", "view_as_real"),
     *("upsample_nearest2d", "native_layer_norm", "_native_batch_norm_legit", "native_dropout", "randperm"),
-    *("masked_select", "mse_loss", "smooth_l1_loss", "binary_cross_entropy"),
+    *("masked_select", "mse_loss", "smooth_l1_loss", "binary_cross_entropy", "gather", "expand"),
 )
 
 # One fault of each kind, and the check that must name it.
