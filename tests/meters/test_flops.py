@@ -4,6 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode, register_flop_formula
+from torch.utils.flop_counter import FlopCounterMode, flop_registry, register_flop_formula
 
 import natten
 from pytest_natten._meters.flops import UncountedOpsWarning
@@ -47,9 +48,6 @@ def mystery(x: torch.Tensor, repeats: int = 2) -> torch.Tensor:
 @torch.library.custom_op("meters_flops::square_into", mutates_args=["target"])
 def square_into(x: torch.Tensor, target: torch.Tensor) -> None:
     target.copy_(x @ x)
-
-
-register_flop_formula(torch.ops.meters_flops.square_into)(lambda x, target, out_shape: 2 * x[0] ** 3)
 
 
 @pytest.mark.parametrize(
@@ -241,7 +239,10 @@ def test_a_mutating_op_in_a_compiled_graph(count_flops):
         square_into(x, target)
         return target
 
-    assert count_flops(torch.compile(fn, backend="aot_eager"), torch.randn(3, 3)).by_op[square_into] == 54
+    # For this test alone: on torch 2.14, every recorded profile names a custom_op that has a formula.
+    with mock.patch.dict(flop_registry):
+        register_flop_formula(torch.ops.meters_flops.square_into)(lambda x, target, out_shape: 2 * x[0] ** 3)
+        assert count_flops(torch.compile(fn, backend="aot_eager"), torch.randn(3, 3)).by_op[square_into] == 54
 
 
 @pytest.mark.parametrize("taken", [1, 2])
