@@ -6,6 +6,7 @@ from collections import Counter
 import torch
 
 from pytest_natten._torch_private import meters_dispatch as dispatch
+from pytest_natten._torch_private.ops import uncompiled
 
 ModulePath = tuple[str, ...]
 
@@ -23,7 +24,7 @@ class ModuleTracker:
 
     def name(self, module: torch.nn.Module, parent: ModulePath = ()) -> None:
         """Names a module after its class, and all below it after their attributes."""
-        module = dispatch.unwrap_compiled(module)
+        module = uncompiled(module)
         label = type(module).__name__
         if not parent:
             self._roots[label] += 1

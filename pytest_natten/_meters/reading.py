@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from pytest_natten._torch_private.meters_dispatch import unwrap_compiled
+from pytest_natten._torch_private.ops import uncompiled
 from pytest_natten._torch_private.trees import leaves
 
 
@@ -69,7 +69,7 @@ def is_block_form(fn: object, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     """Whether this is `with meter(model):`, as people write it for torch's own counter."""
     if not isinstance(fn, torch.nn.Module) or args or kwargs:
         return False
-    module = unwrap_compiled(fn)
+    module = uncompiled(fn)
     return bool(inspect.signature(module.forward).parameters)
 
 

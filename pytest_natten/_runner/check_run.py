@@ -176,12 +176,12 @@ class CheckRun:
 
         def adds_faults(variation: Variation) -> bool:
             subject, before = self._session.subject, len(found)
-            kinds = kinds_of(variation, subject)
-            shrinks = self._check.inputs and variation.sample not in subject.stood_in_for
-            budget = _COMPILE_SHRINK_ATTEMPTS if self._check.compiles else _SHRINK_ATTEMPTS
-            while (failure := self._try(variation)) and is_new(
-                failure := failure._replace(input_kinds=kinds)
-            ):
+            while failure := self._try(variation):
+                failure = failure._replace(input_kinds=kinds_of(variation, subject))
+                if not is_new(failure):
+                    break
+                shrinks = self._check.inputs and variation.sample not in subject.stood_in_for
+                budget = _COMPILE_SHRINK_ATTEMPTS if self._check.compiles else _SHRINK_ATTEMPTS
                 failure = shrink(failure, self._try_smaller, budget) if shrinks else failure
                 found.extend([failure] if is_new(failure) else [])
                 if failure.input_kinds or failure.death or not self._exhaustive:

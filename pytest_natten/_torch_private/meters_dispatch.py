@@ -14,6 +14,8 @@ from torch.utils import _pytree as pytree
 from torch.utils import flop_counter
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
+from pytest_natten._torch_private.ops import uncompiled
+
 Observer = Callable[[Any, tuple[Any, ...], dict[str, Any], Any], None]
 
 # Higher-order ops that only call the functions they are given.
@@ -199,10 +201,6 @@ def running_node() -> tuple[int, str] | None:
     return None if node is None else (node._sequence_nr(), node.name())
 
 
-def unwrap_compiled(module: torch.nn.Module) -> torch.nn.Module:
-    return module._orig_mod if "_orig_mod" in module._modules else module  # type: ignore[return-value]
-
-
 def running_modules() -> Iterator[torch.nn.Module]:
     """The modules being called, innermost first, up to the start of the running backward pass.
 
@@ -211,5 +209,5 @@ def running_modules() -> Iterator[torch.nn.Module]:
     frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_name != "_engine_run_backward":
         if frame.f_code is _MODULE_CALL:
-            yield unwrap_compiled(frame.f_locals["self"])
+            yield uncompiled(frame.f_locals["self"])
         frame = frame.f_back

@@ -193,7 +193,7 @@ def storage_key(tensor: torch.Tensor) -> int:
 def uncompiled(function: Any) -> Any:
     """What `torch.compile` was given, if `function` is its result. Anything else is returned as it is."""
     if isinstance(function, torch.nn.Module):
-        return function._modules.get("_orig_mod") or function
+        return function._orig_mod if "_orig_mod" in function._modules else function
     own = getattr(function, "__dict__", {})
     # `functools.wraps` copies these attributes to any wrapper, and `torch.compiler.disable` sets them too.
     is_wrapper = "get_compiler_config" in own and own.get("__wrapped__") is own.get(
