@@ -190,7 +190,7 @@ class Comparison:
             precision_of(case) if precision == torch.float64 else coarsest([precision_of(case), precision])
         )
         self._slack, self._reruns = slack, reruns
-        self._trials: dict[bool, list[Values]] = {False: [], True: []}
+        self._trials: dict[tuple[torch.dtype, bool], list[Values]] = {}
         self._trial_count = _TRIALS if measured else 0
 
     def _run_op(self, call: Call) -> Values:
@@ -199,7 +199,7 @@ class Comparison:
 
     def _nearby(self, dtype: torch.dtype, for_indices: bool = False) -> Iterator[Values]:
         """For indices, zeros move as far as ones do, or a softmax would round their ties back together."""
-        trials = self._trials[for_indices]
+        trials = self._trials.setdefault((dtype, for_indices), [])
         for trial in range(self._trial_count):
             if trial == len(trials):
                 # Random moves average out along a long axis, while the rounding of its sum adds up.
@@ -321,12 +321,28 @@ class Comparison:
                     allowed = torch.maximum(
                         allowed, self._widened(unwidened, settled, _wide(other), due, margin, exact, is_byte)
                     )
+            is_lost_in_rounding = not (exact or is_byte) and bool((due.abs() <= allowed).all())
+            if is_lost_in_rounding and not bool((settled | (error <= allowed)).all()):
+                allowed = allowed + self._remainder(label, expected, dtype)
         wrong = ~(settled | (error <= allowed))
         if not bool(wrong.any()):
             return None
         return difference_at(label, got, due, wrong, allowed)._replace(
             actual=actual_value, expected=expected_value
         )
+
+    def _remainder(self, label: str, expected: Tensor, dtype: torch.dtype) -> float:
+        """What `dtype` leaves of terms that cancel exactly, as in the gradient of a bias before a softmax.
+
+        A more precise `expected` is then all rounding error too, and tells how large the terms are.
+        """
+        inputs = (self._around or self._case.call).tensors.values()
+        own = coarsest(tensor.dtype for tensor in (expected, *inputs))
+        coarser_by, due = torch.finfo(dtype).eps / torch.finfo(own).eps, _wide(expected)
+        others = (_numbers(trial.get(label)) for trial in self._nearby(own)) if coarser_by > 1 else ()
+        moves = (_wide(other) - due for other in others if other is not None and other.shape == due.shape)
+        rounding = max((float(move.abs().nan_to_num(0, 0).max()) for move in moves), default=0.0)
+        return _SENSITIVITY_MARGIN * rounding * coarser_by
 
     def _ties(self, indices: Tensor) -> Tensor:
         """Where the sorted values that come with these indices tie. No nudge parts an underflow."""

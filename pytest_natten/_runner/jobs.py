@@ -10,6 +10,7 @@ from pytest_natten._harness.supervisor import Step
 from pytest_natten._runner.check_run import CheckRun
 from pytest_natten._runner.link import Handler, Link
 from pytest_natten._runner.selection import Selection
+from pytest_natten._torch_private import compiler
 
 Job = str | Callable[[OpSession], Any]  # a check's name, or a function that pickles
 
@@ -30,7 +31,8 @@ def handler(
         session = session or OpSession(subject, link, journal)
         devices.make_current(subject.device)  # or a missing device guard would fail every check
         try:
-            link.send(answer(session, job))
+            with compiler.without_inner_compiles():
+                link.send(answer(session, job))
         except Fatal as fatal:
             link.send(fatal.death)
         except DeviceFault as fault:

@@ -17,6 +17,7 @@ from pytest_natten._harness.supervisor import Death, Step
 from pytest_natten._inputs.call import as_bytes
 from pytest_natten._model.results import Result
 from pytest_natten._torch_private import taps
+from pytest_natten._torch_private import compiler
 from pytest_natten._util.files import ignore_folder, write_atomically
 
 
@@ -76,6 +77,7 @@ class Journal:
             open(os.devnull, "w") as nowhere,
             contextlib.redirect_stderr(nowhere),
             state.generators_preserved(self._subject.device),
+            compiler.without_inner_compiles(),  # a thread that hangs would not undo it
         ):
             yield
 

@@ -51,7 +51,7 @@ def original_name(function: str) -> str:
     return function
 
 
-def _blocking_modes() -> list[str]:
+def blocking_modes() -> list[str]:
     return [
         type(mode).__name__
         for mode in _get_current_dispatch_mode_stack()
@@ -148,7 +148,7 @@ class _Hooks:
     def on_frame(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def decide(wrapper: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
             code, compiles = frame.f_code, self._compiles
-            modes = [] if getattr(wrapper._torchdynamo_orig_backend, "_export", False) else _blocking_modes()
+            modes = [] if getattr(wrapper._torchdynamo_orig_backend, "_export", False) else blocking_modes()
             blocked = modes or torch._dynamo.config.disable
             if blocked and not trace_rules.check(code) and _entering_compiled_region():
                 self.eager_work.explain(code)
