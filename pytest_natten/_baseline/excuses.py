@@ -7,13 +7,13 @@ from dataclasses import replace
 from pytest_natten._baseline.faults import Fault
 from pytest_natten._baseline.file import FailureEntry, place_of
 from pytest_natten._baseline.lines import EVERY_FAULT, KnownFailure, matches
-from pytest_natten._model.findings import UNEXPECTED_PASS, Verdict
-from pytest_natten._model.results import Result
+from pytest_natten._model.findings import Verdict
+from pytest_natten._model.results import UNEXPECTED_PASS, Result
 
 
 def is_conclusive(result: Result) -> bool:
     """The check went through all its inputs, so a fault that it did not find is gone."""
-    return result.status in ("passed", "failed") and result.complete
+    return result.is_judged and result.complete
 
 
 class Excuses:
@@ -31,19 +31,20 @@ class Excuses:
         named |= {line.check for line in self._lines if matches(line.op, op)}
         return [check for check in checks if self._adopting or check in named]
 
-    def judge(self, results: Iterable[Result]) -> list[Verdict]:
+    def judge(self, results: Iterable[Result], are_all: bool = True) -> list[Verdict]:
+        """Without `are_all`, another test may show the fault that a line names, so a pass stays one."""
         by_check: dict[tuple[str, str, str], list[Result]] = defaultdict(list)
         for result in results:
             by_check[result.op, result.check, result.device].append(result)
-        return [verdict for key, own in by_check.items() for verdict in self._judge(key, own)]
+        return [verdict for key, own in by_check.items() for verdict in self._judge(key, own, are_all)]
 
-    def _judge(self, key: tuple[str, str, str], results: list[Result]) -> Iterable[Verdict]:
+    def _judge(self, key: tuple[str, str, str], results: list[Result], are_all: bool) -> Iterable[Verdict]:
         lines = [line for line in self._lines if line.applies_to(*key)]
         exact = [line for line in lines if not line.is_wide(key[1])]
         for_first_fault = next((line for line in exact if line.fault is None), None)
         for result in results:
             if result.status in ("passed", "skipped"):
-                stale = exact and is_conclusive(result)
+                stale = are_all and exact and is_conclusive(result)
                 yield Verdict(_unexpectedly_passed(result, exact[0]) if stale else result)
                 continue
             line = next((line for line in lines if _names(line, result)), None)
@@ -60,7 +61,7 @@ class Excuses:
         return [entry for entry in self._entries.get(result.op, ()) if entry.place == place_of(result)]
 
     def _baseline_reason(self, result: Result) -> str | None:
-        if result.status == "error":  # nothing was checked, and only a person may decide to live with that
+        if not result.is_judged:  # nothing was checked, and only a person may decide to live with that
             return None
         for entry in self._entries_for(result):
             if entry.fault.covers(Fault.of(result)):
@@ -70,7 +71,7 @@ class Excuses:
     def _contrast(self, result: Result, lines: Sequence[KnownFailure]) -> str:
         """Says why a failure is red although its check has known ones."""
         fault = Fault.of(result)
-        if lines or result.status == "error":
+        if lines or not result.is_judged:
             other = "The known failure of this check is another one. " if lines else ""
             return f"\n{other}To excuse this, add the line: {result.op} {result.check}/{fault} REASON"
         if known := [entry.fault for entry in self._entries_for(result)]:

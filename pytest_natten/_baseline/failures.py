@@ -8,13 +8,13 @@ from pathlib import Path
 from pytest_natten._baseline.excuses import is_conclusive
 from pytest_natten._baseline.faults import Fault
 from pytest_natten._baseline.file import Entries, FailureEntry, add, place_of
-from pytest_natten._model.findings import UNEXPECTED_PASS, Fixed, Verdict
+from pytest_natten._model.findings import Fixed, Verdict
 from pytest_natten._util.paths import portable_id
 
 
 def _is_for_the_baseline(verdict: Verdict) -> bool:
     result = verdict.result
-    return result.status == "failed" and verdict.excused_by != "line" and result.code != UNEXPECTED_PASS
+    return result.is_a_fault and verdict.excused_by != "line"
 
 
 def ratchet(

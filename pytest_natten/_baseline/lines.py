@@ -9,12 +9,15 @@ EVERY_FAULT = Fault("*")
 _CHECK = r"[A-Za-z_][\w.]*(?:/(?:\*|[\w.-]*\w(?:@[\w.+]+)?))?"
 _LINE = re.compile(
     rf"(?P<op>\S+)\s+(?P<checks>(?:{_CHECK}\s*,\s*)*{_CHECK})(?:\s*\[(?P<devices>[^\]]*)\])?"
-    r"[:=#-]*\s[\s:=#-]*(?!\.\w+\s)(?P<reason>[^\s:=#\[,/-].*)"
+    r"[:=#-]*\s[\s:=#-]*(?!\.\w+\s)(?P<reason>[^\s:=#\[,/@+-].*)"
 )
 _DEVICE = re.compile(r"(cpu|cuda|mps|xpu|hpu|mtia|npu|xla|privateuseone)(:\d+)?")
 # Taken for a part of the reason, it would widen the excuse to every device.
 _DEVICES = rf"\s*{_DEVICE.pattern}([\s,]+{_DEVICE.pattern})*\s*"
-_LATE_DEVICE = re.compile(rf"^\({_DEVICES}\)|\s\[{_DEVICES}\]$|^(?=\w+:\d){_DEVICE.pattern}", re.IGNORECASE)
+_LATE_DEVICE = re.compile(
+    rf"^\({_DEVICES}\)|\s\[{_DEVICES}\]|^(?=\w+:\d){_DEVICE.pattern}|^\(?{_DEVICE.pattern}(?=[ -]only\b)",
+    re.IGNORECASE,
+)
 
 
 def matches(pattern: str, op: str) -> bool:

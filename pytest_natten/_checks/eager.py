@@ -21,6 +21,18 @@ def _promise(case: Case) -> str | None:
     return f"dtypes={list(spec.dtypes or ())}" if not kinds & set(spec.valid) else f"valid={list(spec.valid)}"
 
 
+def _sample_fix(case: Case) -> str:
+    assert case.refusal
+    if wording.is_aliasing_error(case.refusal):
+        return "Return a new tensor from the kernel."
+    fix, device = "Fix the kernel, or give a sample that it accepts.", case.session.device.type
+    if case.session.subject.has_default_device:
+        return f"{fix} It runs without your default device, so give each new tensor its input's device."
+    if device != "cpu" or wording.lacks_gpu(case.refusal):
+        return f"{fix} If it is not meant for {device}, name other devices with --natten-devices."
+    return fix
+
+
 @check(
     "eager.runs", inputs=planner.everything, sees_refusals=True, owns="eager", severity="crash", any_size=True
 )
@@ -37,14 +49,9 @@ def runs(case: Case) -> Mismatch | None:
             raise Skip("the op refuses this dtype")
         if case.session.subject.recorded:
             raise Skip(f"the recorded call does not run outside its test: {summarize(case.refusal, 1)}")
-        aliasing = wording.is_aliasing_error(case.refusal)
+        effect = "The other checks have nothing to start from."
         return raising(
-            "the op raises on the sample itself",
-            case.refusal,
-            effect="The other checks have nothing to start from.",
-            fix="Return a new tensor from the kernel."
-            if aliasing
-            else "Fix the kernel, or give a sample that it accepts.",
+            "the op raises on the sample itself", case.refusal, effect=effect, fix=_sample_fix(case)
         )
     if promise := _promise(case):
         return raising(

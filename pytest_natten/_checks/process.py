@@ -107,6 +107,8 @@ def threads(case: Case) -> Mismatch | None:
     """Two threads that call the op at once each get their own results."""
     if any(launch.interpreted for launch in launches_of(case)):
         raise Skip("the Triton interpreter runs on one thread")
+    if case.sample.keeps_form:
+        raise Skip("each call puts its own parameters into the module, which threads cannot share")
     labels, other = working_labels(case), case.with_other_values()
     if other is None or not set(labels) <= set(working_labels(other)):
         raise Skip("the op takes no other values")

@@ -111,7 +111,8 @@ def mutation(case: Case) -> Mismatch | None:
         calls = inner_calls(case)
     except Skip:
         return None  # native code alone, whose writes have just been looked for
-    for inner in calls:
+    # The schema of torch's own batch norm hides a write, which its caller cannot mend.
+    for inner in (each for each in calls if each.op is case.overload or not ops.is_built_in(each.op)):
         written = {parameter.name for parameter in ops.parameters(inner.op) if parameter.written}
         storages = {ops.storage_key(t) for k, t in inner.call.tensors.items() if argument_of(k) in written}
         for label, after in inner.changed.items():

@@ -14,12 +14,12 @@ from pytest_natten._checks.registry import Mismatch, check, differing
 from pytest_natten._harness import state
 from pytest_natten._harness.backward import Graph, working_labels
 from pytest_natten._harness.case import AFTER, Case, Values, frozen, output_values, same_bits
-from pytest_natten._harness.compare import Difference, first_difference
+from pytest_natten._harness.compare import Comparison, Difference, first_difference
 from pytest_natten._harness.errors import OpError
 from pytest_natten._harness.session import OpSession
 from pytest_natten._harness.tracing import forward_ops, inner_calls, record
 from pytest_natten._inputs.build import build
-from pytest_natten._inputs.call import Call, as_bytes, is_plain
+from pytest_natten._inputs.call import Call, as_bytes, in_double, is_inexact, is_plain
 from pytest_natten._inputs.variations import Fill, SetArgument, Variation
 from pytest_natten._planning import planner
 from pytest_natten._torch_private import ops
@@ -35,6 +35,7 @@ _UNUSUAL = {
     "torch.backends.mkldnn.enabled": False,
     "torch.backends.cudnn.benchmark": True,
 }
+_DRIFTING_CALLS = 10  # noise grows so many times in a row once in 40 million tries
 _THREADS = "torch.get_num_threads()"
 
 
@@ -203,13 +204,31 @@ def _handed_out_twice(case: Case) -> Mismatch | None:
     return None
 
 
+def _drift(case: Case, second: Values) -> Difference | None:
+    """A counter moves the runs that measure the op's sensitivity too. Unlike noise, it moves them one way."""
+    first = {label: v for label, v in case.eager.values.items() if is_plain(v) and is_inexact(v)}
+
+    def distance(run: Values) -> float:
+        pairs = ((run[label], v) for label, v in first.items() if run[label].shape == v.shape)
+        return sum(float((in_double(a) - in_double(b)).abs().nan_to_num(0, 0).sum()) for a, b in pairs)
+
+    if all(same_bits(second[label], value) for label, value in first.items()):
+        return None
+    last = second
+    for _ in range(_DRIFTING_CALLS):
+        so_far, last = distance(last), case.run(case.call.copy())
+        if distance(last) <= so_far:
+            return None
+    return Comparison(case, first, measured=False).first_difference(last)
+
+
 @check("state.calls", inputs=planner.core, compares=True)
 def calls_are_independent(case: Case) -> Mismatch | None:
     """A result depends on the arguments alone: no stale cache, counter or reused buffer."""
     case.skip_unless_it_repeats()
     call = case.call.copy()
     first = case.run(call)
-    if difference := first_difference(case, first, case.eager.values):
+    if difference := first_difference(case, first, case.eager.values) or _drift(case, first):
         script = s.repeats(s.later(s.run(s.inputs())))
         cause = "A counter, an accumulator that is not reset, or memory that is never written."
         return _stale(
@@ -236,8 +255,10 @@ def calls_are_independent(case: Case) -> Mismatch | None:
                 "reuses_buffer", difference, "a later call overwrites an earlier result", cause, script
             )
     case.run(call)
-    if _overwrite(call, other.call) and (
-        difference := first_difference(other, case.run(call), other.eager.values)
+    if (
+        not call.has_generator
+        and _overwrite(call, other.call)
+        and (difference := first_difference(other, case.run(call), other.eager.values))
     ):
         tensors = s.inputs()
         updated = s.after(s.run(tensors), s.refilled(tensors, s.inputs(other.call)))

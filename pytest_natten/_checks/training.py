@@ -129,7 +129,8 @@ def _needs_writing_op(root: Case) -> None:
 @check("train.version", inputs=planner.other_arguments, needs=_needs_writing_op, occasional=True)
 def version(case: Case) -> Mismatch | None:
     """An op that writes in place raises the tensor's version, so that autograd notices the write."""
-    writable = case.declared_written if case.overload else case.eager.written
+    # No other op saves a module's buffers.
+    writable = case.declared_written if case.overload else case.eager.written - case.sample.keeps_form
     changed = [
         k for k in sorted(writable) if not same_bits(case.call.tensors[k], case.eager.values[k + AFTER])
     ]

@@ -1,14 +1,15 @@
 """One input of the op, and its plain eager result, which the checks compare other runs with."""
 
+import contextlib
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from pytest_natten._harness import state, strays
-from pytest_natten._harness.errors import OpError, Skip
+from pytest_natten._harness.errors import Fatal, OpError, Skip
 from pytest_natten._harness.session import OpSession
 from pytest_natten._inputs import overloads
 from pytest_natten._inputs.build import build
@@ -130,7 +131,9 @@ class Case:
             return overloads.adapt(plain.call, plain.overload, self.overload, outputs, layout)
         written = () if self.root.refusal else self.root.eager.written | self.root.overwritten_on_purpose
         call = build(self.sample, self.variation, self.session.settings.seed, written)
-        if self.session.subject.spares_indices and may_index_elsewhere(self.sample.call, call):
+        if self.session.subject.spares_device and (
+            may_index_elsewhere(self.sample.call, call) or self.sample.may_leave_its_bounds(call)
+        ):
             raise Impossible
         return call
 
@@ -167,6 +170,9 @@ class Case:
             finally:
                 self.launches = session.launches
             seconds = time.thread_time() - start
+            for value in () if self.variation.changes else output_values(output).values():
+                if isinstance(value, Tensor):
+                    session.watch(value.device)
         if not self.variation.changes:
             session.sample_steps[self.variation.sample] = self.steps
         session.slowest_call = max(session.slowest_call, seconds)
@@ -212,8 +218,25 @@ class Case:
 
     def run(self, call: Call, function: Callable[..., Any] | None = None, where: str = "the op") -> Values:
         """Call the op on exactly these tensors, which it may write to."""
-        output = self.session.invoke(lambda: call.apply(function or self.function), where)
+        is_risky = self.session.devices and not function and self.sample.may_leave_its_bounds(call)
+        is_guess = is_risky and not self.sample.may_leave_its_bounds(self.call)
+        if is_guess and self.session.subject.spares_device:
+            raise OpError(ValueError("these values could trip a device-side assert"), where)
+        with self.guessing_values() if is_guess else contextlib.nullcontext():
+            output = self.session.invoke(lambda: call.apply(function or self.function), where)
         return self.values(output, call)
+
+    @contextlib.contextmanager
+    def guessing_values(self) -> Iterator[None]:
+        """They may lie outside the op's domain. On a device, it can refuse them only by an assert."""
+        step = self.session.step("probe of other values", self.variation)
+        try:
+            with step if self.session.devices else contextlib.nullcontext():
+                yield
+        except Fatal as fatal:
+            if fatal.death.device_error != "assert":
+                raise
+            raise OpError(RuntimeError(fatal.death.text)) from None
 
     def values(self, output: Any, call: Call) -> Values:
         return _with_written(output, call, self.eager.written)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pytest_natten._harness.backward import GRADIENT, backward_of, run_both_ways
 from pytest_natten._harness.case import Case, Values
-from pytest_natten._harness.errors import Fatal, OpError, Skip
+from pytest_natten._harness.errors import OpError, Skip
 from pytest_natten._harness.tf32 import may_use_tf32
 from pytest_natten._inputs.call import Call, is_inexact, is_plain
 from pytest_natten._inputs.noise import noise
@@ -127,19 +127,6 @@ def relative_tolerance(case: Case, dtype: torch.dtype) -> float:
     return RELATIVE_TOLERANCE.get(dtype, torch.finfo(dtype).eps) + summation
 
 
-@contextlib.contextmanager
-def nearby_values(case: Case) -> Iterator[None]:
-    """Such values may lie just outside the op's domain. On a device, it can refuse them only by an assert."""
-    step = case.session.step("probe of nearby values", case.variation)
-    try:
-        with step if case.session.devices else contextlib.nullcontext():
-            yield
-    except Fatal as fatal:
-        if fatal.death.device_error != "assert":
-            raise
-        raise OpError(RuntimeError(fatal.death.text)) from None
-
-
 def nudged(case: Case, call: Call, size: float, trial: int, zeros_as: float | None = None) -> Call:
     """A copy with the floats moved by `size`, relatively: all up, all down, then each its own way.
 
@@ -208,7 +195,7 @@ class Comparison:
                 try:
                     start = self._around or self._case.call.dense()
                     call = nudged(self._case, start, size, trial, 1.0 if for_indices else None)
-                    with nearby_values(self._case):
+                    with self._case.guessing_values():
                         trials.append(self._recompute(call))
                 except (OpError, Skip):
                     trials.append({})

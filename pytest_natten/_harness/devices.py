@@ -18,6 +18,11 @@ def make_current(device: torch.device) -> None:
         torch.accelerator.set_device_index(device.index)
 
 
+def current() -> torch.device | None:
+    kind = torch.accelerator.current_accelerator(check_available=True)
+    return kind and torch.device(kind.type, torch.accelerator.current_device_index())
+
+
 @functools.cache
 def _scratch(device: torch.device) -> Tensor:
     return torch.zeros((), dtype=torch.float32, device=device, requires_grad=True)

@@ -1,5 +1,6 @@
 """Calls the user's reference the way the op was called."""
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -41,9 +42,17 @@ def like_the_op(case: Case, function: Callable[..., Any]) -> Callable[..., Any]:
         added = [name for name in call.arguments if name not in case.sample.call.arguments]
         if added and not _takes(function, added):
             raise Skip(f"the reference has no argument {added[0]}")
-        return call.apply(function)
+        with _beside_inputs(case, call):
+            return call.apply(function)
 
     return adapted
+
+
+def _beside_inputs(case: Case, call: Call) -> contextlib.AbstractContextManager[object]:
+    """A suite that sets a default device has references that rely on it, and no worker inherits it."""
+    devices = {tensor.device for tensor in call.all_tensors.values()}
+    is_default = case.session.subject.has_default_device and case.session.device in devices
+    return case.session.device if is_default else contextlib.nullcontext()
 
 
 def _takes(function: Callable[..., Any], names: list[str]) -> bool:

@@ -45,13 +45,14 @@ class Subject:
     settings: Settings
     recorded: bool = False  # the samples were observed, so they say nothing of what the author intends
     spares_files: bool = False  # nobody has said that it is safe to call, so it may not change a file
+    has_default_device: bool = False  # the caller has made an accelerator torch's default device
     is_control: bool = False  # a healthy op that shows that a check works, for which one input is enough
     # Large samples that have a small stand-in, by index, and whether the cheap checks still meet them.
     stood_in_for: dict[int, bool] = field(default_factory=dict)
     # The check that reports its write outside a tensor, once one is found. Inputs then meet guards first.
     stray_reporter: str | None = None
-    # Its checks share the user's process and device, which one index out of range would lose for good.
-    spares_indices: bool = False
+    # Its checks share the user's process and device, which one device-side assert would lose for good.
+    spares_device: bool = False
     learned: dict[object, Any] = field(default_factory=dict)
     deaths: dict[Step, Death] = field(default_factory=dict)
     # Inputs that a device-side assert has turned down, with its text. Calls on them raise, and do not run.
@@ -155,6 +156,11 @@ class OpSession:
             if self._steps and not isinstance(sys.exc_info()[1], SystemExit):  # which ends the worker here
                 self._announce()
 
+    def watch(self, device: torch.device) -> None:
+        """The op has turned out to use this device, perhaps with no input on it."""
+        if device.type not in ("cpu", "meta") and device not in self.devices:
+            self.devices.append(device)
+
     def _wait_for_devices(self, raised: Exception | None = None) -> None:
         """An asynchronous error belongs to the step that caused it. Raises DeviceFault."""
         for device in self.devices if self._fault is None else ():
@@ -170,7 +176,7 @@ class OpSession:
     def rule_out_unchecked_launch(self, error: Exception, run: Callable[[], object]) -> None:
         """`run` has raised `error`. Raises DeviceFault unless that was the op's own doing."""
         suspect = self.devices and wording.is_from_a_driver(error) and not wording.is_device_assert(error)
-        if suspect and devices.raises_for_an_earlier_launch(run, self.device):
+        if suspect and devices.raises_for_an_earlier_launch(run, self.devices[0]):
             self._fault = DeviceFault(Death("crash", summarize(error, 1), self._steps[-1][0], None, "launch"))
             raise self._fault
 
@@ -223,6 +229,8 @@ class OpSession:
             self._wait_for_devices()
             return result
         except Exception as error:
+            if not self.devices and wording.is_from_a_driver(error) and (device := devices.current()):
+                self.watch(device)
             self._wait_for_devices(error)
             self.gave_up = interpreter_limit(error) or self.gave_up
             raise OpError(error, where) from error

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from pytest_natten._harness.case import Case
-from pytest_natten._harness.compare import nearby_values
 from pytest_natten._inputs.call import Call, in_double
 from pytest_natten._inputs.domains.ranges import span_of
 from pytest_natten._inputs.noise import noise
@@ -59,7 +58,7 @@ class Slope:
 
     def _outputs(self, step: float) -> dict[str, Tensor]:
         moved = self._call.replace({self._label: torch.add(self._x, self.direction, alpha=step)})
-        with nearby_values(self._case):
+        with self._case.guessing_values():
             values = self._case.run(
                 moved.copy() if self._case.eager.written or moved.has_generator else moved
             )

@@ -93,10 +93,19 @@ _ON_ACCELERATOR = {
         torch.accelerator.current_stream, torch.accelerator.set_stream
     ),
 }
-ALL_SETTINGS = {**SETTINGS, **_ON_ACCELERATOR}
+CONVOLUTION_PRECISION = "torch.backends.cudnn.conv.fp32_precision"
+# Every call reads the settings twice, so a CPU op is spared these.
+GPU_PRECISIONS = {
+    CONVOLUTION_PRECISION: _attribute(torch.backends.cudnn.conv, "fp32_precision"),  # type: ignore[attr-defined]
+    **{
+        f"torch.backends.cuda.matmul.{name}": _attribute(torch.backends.cuda.matmul, name)
+        for name in ("allow_bf16_reduced_precision_reduction", "allow_fp16_reduced_precision_reduction")
+    },
+}
+ALL_SETTINGS = {**SETTINGS, **GPU_PRECISIONS, **_ON_ACCELERATOR}
 
 
-def _read(names: Iterable[str]) -> dict[str, Any]:
+def read(names: Iterable[str]) -> dict[str, Any]:
     found = {}
     for name in names:
         try:
@@ -107,7 +116,7 @@ def _read(names: Iterable[str]) -> dict[str, Any]:
 
 
 def snapshot(device: torch.device = _CPU) -> dict[str, Any]:
-    return _read(SETTINGS if device.type == "cpu" else ALL_SETTINGS)
+    return read(SETTINGS if device.type == "cpu" else ALL_SETTINGS)
 
 
 def write(name: str, value: Any) -> None:
@@ -117,11 +126,11 @@ def write(name: str, value: Any) -> None:
 
 def restore(wanted: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     """Put settings back. Returns the wanted and the found value of those that differed."""
-    found = _read(wanted)
+    found = read(wanted)
     if found == wanted:
         return {}
     for name, value in wanted.items():
-        if _read([name]).get(name, value) != value:  # read again, since one write may change the next setting
+        if read([name]).get(name, value) != value:  # read again, since one write may change the next setting
             write(name, value)
     return {name: (value, found[name]) for name, value in wanted.items() if found.get(name, value) != value}
 

@@ -34,7 +34,7 @@ def _calls_tf32_code(case: Case) -> bool:
     watch, launches = _CudnnWatch(), list[Launch]()
     with contextlib.suppress(OpError), watch, switch.listening(launches.append):
         run_both_ways(case, case.call.copy(), working_labels(case))
-    if watch.seen and state.snapshot().get("torch.backends.cudnn.allow_tf32", True):
+    if watch.seen and state.ALL_SETTINGS[state.CONVOLUTION_PRECISION].read() == "tf32":
         return True
     # tf32x3 uses the same instructions three times, and is as exact as float32.
     listings = (getattr(launch.compiled, "asm", {}) for launch in launches)

@@ -81,6 +81,23 @@ class BoundSample:
         """Of each tensor: declared, or guessed."""
         return domains_of(self.call, self.declared)
 
+    def may_leave_its_bounds(self, call: Call) -> bool:
+        """Floats that are not free, such as probabilities, lie outside the sample's own range."""
+        for label, domain in self.domains.items():
+            own, given = self.call.tensors[label], call.tensors.get(label)
+            if given is None or not (given.is_floating_point() and given.itemsize > 1 and own.numel()):
+                continue
+            if not domain.elementwise:
+                is_inside = domain.contains(given.detach(), call.arguments)
+            elif domain.contains(torch.tensor([-1e3, 1e3]), call.arguments):
+                continue
+            else:
+                low, high = own.to(given).aminmax()
+                is_inside = bool(((low <= given) & (given <= high)).all())
+            if not is_inside:
+                return True
+        return False
+
     @cached_property
     def gradients(self) -> list[str]:
         """Of a call in a backward: the incoming gradients, which are all that the forward has not settled."""
@@ -100,7 +117,8 @@ class BoundSample:
     @cached_property
     def device(self) -> torch.device:
         devices = [tensor.device for tensor in self.call.all_tensors.values()]
-        return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+        devices += [leaf for leaf in self.call.leaves.values() if isinstance(leaf, torch.device)]
+        return next((device for device in devices if device.type not in ("cpu", "meta")), torch.device("cpu"))
 
 
 def _overload(function: Callable[..., Any], sample: Sample) -> ops.OpOverload | None:

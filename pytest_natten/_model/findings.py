@@ -11,7 +11,6 @@ from pytest_natten._model.settings import Settings
 NEW = "new"  # fails the run
 KNOWN = "known"  # in the baseline
 COUNTED = "counted"  # a recompile within the limit
-UNEXPECTED_PASS = "unexpected_pass"  # the code of a known failure that passes
 
 
 @dataclass(frozen=True)

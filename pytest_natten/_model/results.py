@@ -9,6 +9,10 @@ Status = Literal["passed", "failed", "skipped", "error"]
 # only under torch.compile or export; a wrong FLOP count, or a required check that did not run.
 Severity = Literal["wrong", "crash", "compile", "minor"]
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)
+# Codes that tell of the run, and of no fault in the op.
+REQUIRED = "required"  # a required check was skipped
+UNEXPECTED_PASS = "unexpected_pass"  # a known failure passes
+TEST_SKIPPED = "test_skipped"  # the test was skipped before its check could run
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,14 @@ class Result:
     complete: bool = True
     # Of a pass:
     caveat: str | None = None  # why it rests on less than usual
+
+    @property
+    def is_judged(self) -> bool:
+        return self.status in ("passed", "failed") and self.code != REQUIRED
+
+    @property
+    def is_a_fault(self) -> bool:
+        return self.status == "failed" and self.code not in (REQUIRED, UNEXPECTED_PASS)
 
     def as_dict(self) -> dict[str, Any]:
         return {name: list(v) if isinstance(v, tuple) else v for name, v in asdict(self).items()}

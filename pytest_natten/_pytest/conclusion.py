@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable
 from typing import Any
 
 import pytest
 
-from pytest_natten._baseline.lines import matches
 from pytest_natten._model.findings import Findings, Verdict
 from pytest_natten._model.results import Result
-from pytest_natten._pytest import accept, channel, configuration, gate, options, outputs
+from pytest_natten._pytest import accept, channel, configuration, gate, options, outputs, promises
 from pytest_natten._pytest.items import FAILED_BY_CHECK
 from pytest_natten._pytest.recording import controller as recording
 from pytest_natten._reports import github, github_annotations, terminal
@@ -35,56 +34,7 @@ def _verdicts(config: pytest.Config) -> list[Verdict]:
     return verdicts if channel.runs_tests(config) else sorted(verdicts, key=report_order)
 
 
-def _is_judged(result: Result) -> bool:
-    return result.status in ("passed", "failed")
-
-
-def _why_nothing_was_judged(findings: Findings, functions: bool) -> str:
-    if findings.verdicts:
-        first = findings.verdicts[0].result
-        return f"no check reached a verdict ({first.check}: {first.summary or first.message})"
-    if findings.unchecked:
-        return "none of the ops that were called could be replayed"
-    if findings.never_called is not None and functions:
-        return "no test called an autograd.Function or a Triton launcher of the package in this process"
-    if findings.never_called is not None:
-        return "no test called an op of the namespace in this process"
-    return "no test declares an op, and --natten-ops is not set"
-
-
-def _unchecked_promises(config: pytest.Config, findings: Findings) -> Iterator[str]:
-    """What the run was asked to check, and did not."""
-    results = [verdict.result for verdict in findings.verdicts]
-    required = next(iter(channel.received(config, "required")), None)
-    asked = results or options.records(config) or options.flag_lines(config, "checks")
-    if not any(map(_is_judged, results)) and (
-        required or (asked and not configuration.is_narrowed(config, by_hand=True))
-    ):
-        yield f"no op was checked: {_why_nothing_was_judged(findings, options.is_set(config, 'functions'))}"
-    elif required:
-        judged = {result.check for result in results if _is_judged(result)}
-        accounted = {*(result.check for result in results), *required["left_out"]}
-        for name, checks in required["names"].items():
-            missing = [c for c in checks if c not in accounted] if judged.intersection(checks) else checks
-            if missing:
-                yield f"{options.label('require')} asks for {name}, but {', '.join(missing)} did not run"
-        for op in findings.unchecked:
-            if not configuration.names_op(config, "no-replay", op):
-                yield f"{options.label('require')} asks for checks, but {op} was called and got none"
-
-
-def _idle_lines(config: pytest.Config, findings: Findings) -> Iterator[str]:
-    results = [verdict.result for verdict in findings.verdicts]
-    for known in configuration.known_failures(config) if results else ():
-        own = [result for result in results if matches(known.op, result.op)]
-        covered = [result for result in own if known.applies_to(result.op, result.check, result.device)]
-        if not own:
-            yield f"natten_expected_failures names {known.op}, which this run did not check"
-        elif any(map(_is_judged, covered)) and not any(r.status in ("failed", "error") for r in covered):
-            yield f"natten_expected_failures excuses {known.op} {known.check}, which did not fail in this run"
-
-
-def _gather(session: pytest.Session) -> Findings:
+def _gather(session: pytest.Session, green_tests: set[str]) -> Findings:
     config = session.config
     findings = Findings(config.rootpath, config.invocation_params.dir, configuration.settings(config))
     findings.verdicts = _verdicts(config)
@@ -98,12 +48,13 @@ def _gather(session: pytest.Session) -> Findings:
     if not findings.partial and (lost := channel.of(config).lost_workers()):
         findings.partial = "a worker was lost"
         findings.problems += [f"{loss}, so what it had to check may be unchecked" for loss in lost]
-    ran_tests = not any(config.getoption(name, None) for name in ("collectonly", "setuponly", "setupplan"))
+    ran_tests = not options.only_collects(config)
     if options.records(config) and ran_tests:
         recording.conclude(config, findings)
     if ran_tests and not findings.partial:
-        findings.problems += _unchecked_promises(config, findings)
-    findings.notes += dict.fromkeys(_idle_lines(config, findings))
+        findings.problems += promises.unkept(config, findings)
+    promises.review_lines(config, findings)
+    promises.review_swallowed(findings, green_tests)
     gate.conclude(config, findings)
     accept.conclude(config, findings)
     return findings
@@ -116,6 +67,7 @@ class Conclusion:
         self.findings: Findings | None = None
         self._announced: set[str] = set()
         self._failed_reports: list[pytest.TestReport] = []
+        self._green_tests: set[str] = set()
         channel.of(config).listeners["tested"] = self._announce
 
     def _announce(self, tested: str) -> None:
@@ -124,17 +76,27 @@ class Conclusion:
             self._announced.add(tested)
             reporter.write_line(github.inert(f"testing {tested}"))
 
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.outcome == "rerun":  # pytest-rerunfailures: the last try counts
+            letters = channel.received(self._config, "verdict")
+            letters[:] = [letter for letter in letters if letter["test"] != report.nodeid]
+        elif report.failed:
+            self._green_tests.discard(report.nodeid)
+        elif report.when == "call":
+            self._green_tests.add(report.nodeid)
+
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         config = self._config
         has_letters = any(channel.of(config).received.values())
         if not (has_letters or options.plugin_is_wanted(config)):
             return
-        if session.exitstatus == _ExitCode.USAGE_ERROR and not channel.received(config, "verdict"):
+        has_run = channel.received(config, "verdict") or channel.received(config, "census")
+        if session.exitstatus == _ExitCode.USAGE_ERROR and not has_run:
             return
-        findings = self.findings = _gather(session)
+        findings = self.findings = _gather(session, self._green_tests)
         self._set_exit_status(session, findings)
-        if not config.option.collectonly:
+        if not options.only_collects(config):
             outputs.write(self._outputs, findings)
             self._set_exit_status(session, findings)
 

@@ -28,6 +28,13 @@ _PARSERS = {
     "isolation": str,
     "triton": str,
 }
+_NARROWING = {
+    "keyword": r"-[qsvx]*k",
+    "markexpr": r"-[qsvx]*m",
+    "deselect": "--deselect",
+    "lf": "--lf|--last-failed",
+    "stepwise": "--sw|--stepwise",
+}
 
 
 def settings(config: pytest.Config) -> Settings:
@@ -101,13 +108,11 @@ def _test_files(config: pytest.Config, start: Path) -> Iterator[Path]:
 
 def is_narrowed(config: pytest.Config, by_hand: bool = False) -> bool:
     """A part of the suite was chosen. With `by_hand`, what `addopts` always leaves out does not count."""
-    for option, flag in {"keyword": r"-[qsvx]*k", "markexpr": r"-[qsvx]*m", "deselect": "--deselect"}.items():
-        is_typed = any(re.match(flag, str(argument)) for argument in config.invocation_params.args)
-        if config.getoption(option) and (is_typed or not by_hand):
+    typed = [str(argument) for argument in config.invocation_params.args]
+    for option, flag in _NARROWING.items():
+        if config.getoption(option, None) and (not by_hand or any(re.match(flag, each) for each in typed)):
             return True
-    if config.getoption("lf", None) or config.getoption("stepwise", None):
-        return True
-    if config.args_source != config.ArgsSource.ARGS:
+    if config.args_source != config.ArgsSource.ARGS or (by_hand and set(config.args).isdisjoint(typed)):
         return False
     given = [(config.invocation_params.dir / argument).resolve() for argument in config.args]
 
@@ -172,7 +177,15 @@ class LateValidation:
             channel.send(config, "required", {"names": named["require"], "left_out": left_out})
 
 
+def _dotted(op: str) -> str:
+    return re.sub(":+", ".", op).removeprefix("torch.ops.").removesuffix(".default")
+
+
+def spells(pattern: str, op: str) -> bool:
+    """As reports or as Python spell it, with or without its namespace. An op stands for its overloads."""
+    forms = _dotted(op), op.rpartition(":")[2]
+    return any(lines.matches(_dotted(pattern) + end, form) for form in forms for end in ("", ".*"))
+
+
 def names_op(config: pytest.Config, option: str, op: str) -> bool:
-    return any(
-        lines.matches(pattern.removesuffix(".default"), op) for pattern in options.names(config, option)
-    )
+    return any(spells(pattern, op) for pattern in options.names(config, option))

@@ -14,7 +14,7 @@ from pytest_natten._checks.registry import Check
 from pytest_natten._harness.session import Subject
 from pytest_natten._inputs.functions import mentions_triton
 from pytest_natten._inputs.samples import declared_samples
-from pytest_natten._model.results import Report, Result
+from pytest_natten._model.results import TEST_SKIPPED, Report, Result
 from pytest_natten._model.spec import OpSpec
 from pytest_natten._pytest import configuration, options, verdicts
 from pytest_natten._runner.check_op import subject_of_call
@@ -24,6 +24,7 @@ from pytest_natten._runner.subjects import name_of, new_subject
 from pytest_natten._torch_private import ops
 
 _LAST_RUNNER = pytest.StashKey[tuple[object, Runner]]()
+_REFUSALS_ON_CPU = pytest.StashKey[dict[object, str | None]]()
 
 
 class _Planned(NamedTuple):
@@ -61,20 +62,33 @@ def parametrize(metafunc: pytest.Metafunc, specs: Sequence[OpSpec]) -> None:
     )
 
 
+def _refusal_on(item: pytest.Item, spec: OpSpec, selection: Selection, device: torch.device) -> str | None:
+    with contextlib.closing(Runner(_subject(item, spec, device), selection)) as runner:
+        return runner.refusal()
+
+
+def _why_not_on(item: pytest.Item, spec: OpSpec, selection: Selection, device: torch.device) -> str | None:
+    """A function has no dispatch keys: it is for GPUs if it refuses CPU tensors, and takes a GPU's."""
+    if (operator := ops.as_operator(spec.op)) and ops.is_for_other_devices(operator, device):
+        return f"the op has no {device.type} kernel"
+    accelerator = configuration.devices(item.config)[-1]
+    if device.type != "cpu" or accelerator.type == "cpu":
+        return None
+    refusals = item.config.stash.setdefault(_REFUSALS_ON_CPU, {})
+    if (key := (item.nodeid.partition("[")[0], spec)) not in refusals:
+        refusal = _refusal_on(item, spec, selection, device)
+        refusals[key] = refusal if refusal and not _refusal_on(item, spec, selection, accelerator) else None
+    return refusals[key] and f"the op takes {accelerator.type} tensors, and on the CPU raises {refusals[key]}"
+
+
 def _without_kernel(
     item: pytest.Item, spec: OpSpec, selection: Selection, checks: Sequence[Check], device: torch.device
 ) -> list[Result]:
     """Skips, if the op is not meant for this device and nobody asked for it by name."""
-    operator = ops.as_operator(spec.op)
-    if (
-        not operator
-        or options.is_set(item.config, "devices")
-        or not ops.is_for_other_devices(operator, device)
-    ):
+    if options.is_set(item.config, "devices") or not (reason := _why_not_on(item, spec, selection, device)):
         return []
-    reason = f"the op has no {device.type} kernel"
     skips = [Result(name_of(spec), check.name, "skipped", reason, str(device)) for check in checks]
-    if all(ops.is_for_other_devices(operator, each) for each in configuration.devices(item.config)):
+    if all(_why_not_on(item, spec, selection, each) for each in configuration.devices(item.config)):
         return list(map(selection.finish, skips))  # a required check would run nowhere
     return skips
 
@@ -134,6 +148,17 @@ def bound_check(item: pytest.Function) -> Iterator[None]:
         pytest.fail(f"{item.originalname} never called check()", pytrace=False)
 
 
+def publish_skip(item: pytest.Function, reason: str) -> None:
+    """For a test that was skipped before its check could run."""
+    planned = item.callspec.params["check"]
+    assert isinstance(planned, _Planned)
+    place = name_of(planned.spec), planned.check.name
+    result = Result(
+        *place, "skipped", f"its test was skipped: {reason}", str(planned.device), code=TEST_SKIPPED
+    )
+    verdicts.publish(item, [result])
+
+
 class _ExcusedReport(Report):
     """Its known failures are among its results, and leave it ok."""
 
@@ -179,7 +204,7 @@ def asserting_check_op(item: pytest.Item) -> Callable[..., Report]:
                     subject, verdicts.selection(config, subject.spec, subject.name, names), results.append
                 )
         finally:  # what has finished outlives a Ctrl-C
-            report = _ExcusedReport(verdicts.publish(item, results))
+            report = _ExcusedReport(verdicts.publish(item, results, are_all=False))
         if not report.ok:  # whether anything was judged is for the whole run to say
             report.raise_for_failures()
         return report

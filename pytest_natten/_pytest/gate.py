@@ -67,9 +67,13 @@ class Gate:
 
     def conclude(self, findings: Findings, compiles: Compiles) -> None:
         findings.baseline, compiles.gated = self.path, True
-        if self.recorded.failures and not (findings.verdicts or configuration.is_narrowed(self._config)):
-            findings.notes.append(
-                "the baseline holds failures of ops, but no op was checked: is --natten-ops set?"
+        is_partial = findings.partial or options.only_collects(self._config)
+        if self.recorded.failures and not (
+            findings.verdicts or is_partial or configuration.is_narrowed(self._config, by_hand=True)
+        ):
+            findings.problems.append(
+                "the baseline holds failures of ops, but no op was checked: is --natten-ops set? "
+                "A run for graph breaks alone needs a baseline of its own"
             )
         if not (self.path and self.update):
             self._ratchet.compare(self.recorded, findings, compiles)

@@ -12,6 +12,7 @@ from pytest_natten._pytest import fixtures
 
 MARKER = "natten_conformance"
 KNOWN_FAILURE = pytest.StashKey[str]()  # the reason, on an item that met one
+HAS_VERDICT = pytest.StashKey[bool]()
 FAILED_BY_CHECK = "natten_failed_by_check"  # an attribute of the report
 
 
@@ -91,6 +92,10 @@ def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
+    if report.skipped and call.excinfo and HAS_VERDICT not in item.stash and item.get_closest_marker(MARKER):
+        from pytest_natten._pytest import declared
+
+        declared.publish_skip(item, str(call.excinfo.value))  # type: ignore[arg-type]
     if call.when != "call":
         return report
     if report.passed and KNOWN_FAILURE in item.stash:  # only now, so that the rest of the test has run

@@ -25,7 +25,7 @@ OPTIONS = {
     "ops": Option("list", "NAMESPACE", "record the suite's calls to these ops, and check them", True),
     "functions": Option("list", "PACKAGE", "the same for its autograd.Functions and Triton launchers", True),
     "replay": Option("list", "OP", "check this recorded op although it may act outside its tensors"),
-    "no-replay": Option("list", "OP", "never call this recorded op again", True),
+    "no-replay": Option("list", "OP", "never call this recorded op again; adds to the ini", True),
     "checks": Option("list", "NAME", "run these checks or families; 'default' and 'all' are names too"),
     "skip": Option("list", "NAME", "leave out these checks or families"),
     "require": Option("list", "NAME", "fail unless these checks or families run", True),
@@ -106,12 +106,13 @@ def ini_lines(config: pytest.Config, name: str) -> list[str]:
 
 def _lines(config: pytest.Config, name: str) -> list[str]:
     """An ini file has no quotes and no trailing comments, but people write both."""
-    if flags := flag_lines(config, name):
+    flags = flag_lines(config, name)
+    if flags and name != "no-replay":  # no flag may lift that protection
         return flags if OPTIONS[name].kind == "list" else flags[-1:]
     bare = (
         re.sub(r"""^("[^"]*"|'[^']*')?(.*?)(?:^|\s)[#;].*""", r"\1\2", t) for t in ini_lines(config, name)
     )
-    return [text for text in map(unquoted, bare) if text]
+    return [text for text in map(unquoted, bare) if text] + flags
 
 
 def names(config: pytest.Config, name: str) -> list[str]:
@@ -155,6 +156,10 @@ def is_set(config: pytest.Config, name: str) -> bool:
 
 def records(config: pytest.Config) -> bool:
     return is_set(config, "ops") or is_set(config, "functions")
+
+
+def only_collects(config: pytest.Config) -> bool:
+    return any(config.getoption(name, None) for name in ("collectonly", "setuponly", "setupplan"))
 
 
 def plugin_is_wanted(config: pytest.Config) -> bool:

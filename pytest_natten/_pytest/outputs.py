@@ -31,14 +31,13 @@ def _objection(name: str, path: Path) -> str | None:
 
 def chosen(config: pytest.Config) -> dict[str, Path]:
     paths = {name: path for name in _WRITERS if (path := options.path(config, name))}
-    others = {"--natten-baseline": options.path(config, "baseline")}
-    if junit := config.getoption("xmlpath", None):
-        others["--junitxml"] = config.invocation_params.dir / junit
-    for name, path in paths.items():
-        if objection := _objection(name, path):
+    baseline, junit = options.path(config, "baseline"), config.getoption("xmlpath", None)
+    others = {"--junitxml": config.invocation_params.dir / junit} if junit else {}
+    for name, path in ({"baseline": baseline} | paths if baseline else paths).items():
+        if name in _WRITERS and (objection := _objection(name, path)):
             raise pytest.UsageError(f"{options.label(name)}: {objection}")
         for option, other in others.items():
-            if other and not is_stream(path) and other.resolve() == path.resolve():
+            if not is_stream(path) and other.resolve() == path.resolve():
                 raise pytest.UsageError(f"{options.label(name)} and {option} name the same file, {path}")
         others[f"--natten-{name}"] = path
     return paths

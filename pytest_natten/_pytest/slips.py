@@ -11,26 +11,35 @@ import pytest
 from pytest_natten._pytest import options
 
 _KEYS = [options.key(name) for name in options.OPTIONS]
-_ASSIGNMENT = re.compile(rf"""(?m)^[^\S\n]*["']?({"|".join(_KEYS)})["']?[^\S\n]*[=:]""")
+_ASSIGNMENT = re.compile(r"""(?m)^[^\S\n]*["']?(natten[-_][\w-]+)["']?[^\S\n]*[=:]""")
+_OWN_SECTION = re.compile(r"(?m)^\[((?:tool[.:])?(?:pytest[-_.])?natten)\]")
 _SETTINGS_FILES = (
     *("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini"),
     *("pyproject.toml", "tox.ini", "setup.cfg"),
 )
 
 
-def _keys_in(path: Path) -> list[str]:
+def _text(path: Path) -> str:
     try:
-        return _ASSIGNMENT.findall(path.read_text(encoding="utf-8", errors="replace"))
+        return path.read_text(encoding="utf-8-sig", errors="replace")
     except OSError:
-        return []
+        return ""
+
+
+def _meant(written: str, likeness: float) -> str | None:
+    spelled = re.sub(r"[\W_]+", "_", written.lower()).strip("_")
+    return next(iter(difflib.get_close_matches(spelled, _KEYS, 1, likeness)), None)
+
+
+def _keys_in(path: Path) -> list[str]:
+    return [written for written in _ASSIGNMENT.findall(_text(path)) if _meant(written, 0.9)]
 
 
 def _refuse_misspelt_keys(config: pytest.Config) -> None:
     for written in options.file_settings(config):
-        spelled = re.sub(r"[\W_]+", "_", written.lower()).strip("_")
-        close = difflib.get_close_matches(spelled, _KEYS, 1, 0.5 if spelled.startswith("natten") else 0.85)
+        close = _meant(written, 0.5 if re.match(r"(?i)[\W_]*natten", written) else 0.85)
         if close and written not in config._parser._inidict:  # another plugin may own it
-            raise pytest.UsageError(f"there is no setting {written!r}. Did you mean {close[0]}?")
+            raise pytest.UsageError(f"there is no setting {written!r}. Did you mean {close}?")
 
 
 def _refuse_unread_keys(config: pytest.Config) -> None:
@@ -38,8 +47,14 @@ def _refuse_unread_keys(config: pytest.Config) -> None:
     read = options.file_settings(config)
     files = [config.inipath] if config.inipath else []
     if not config.getoption("inifilename"):
-        files += [config.rootpath / name for name in _SETTINGS_FILES]
-    for path in files:
+        # A settings file beside the tests displaces the one where pytest was started.
+        start = [] if read.keys() & _KEYS else [config.invocation_params.dir]
+        files += [folder / name for folder in (config.rootpath, *start) for name in _SETTINGS_FILES]
+    for path in dict.fromkeys(files):
+        if section := _OWN_SECTION.search(_text(path)):
+            raise pytest.UsageError(
+                f"nothing reads [{section[1]}] in {path}: put natten_ops and the like in pytest's section"
+            )
         if lost := [key for key in _keys_in(path) if key not in read]:
             cause = f"it read {config.inipath} instead"
             if config.inipath in (path, None):
@@ -53,11 +68,8 @@ def _refuse_empty_keys(config: pytest.Config) -> None:
     written = options.file_settings(config)
     for name, option in options.OPTIONS.items():
         key = options.key(name)
-        if (
-            (option.needs_value or option.kind == "switch")
-            and written.get(key) in ("", '""', "''")
-            and key not in overridden
-        ):
+        is_written = written.get(key, []) != [] and key not in overridden  # TOML's [] is meant
+        if is_written and (option.needs_value or option.kind == "switch") and not options.names(config, name):
             raise pytest.UsageError(f"{key} is empty in {config.inipath}: give it a value, or remove it")
 
 

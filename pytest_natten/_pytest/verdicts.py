@@ -8,7 +8,7 @@ from pytest_natten._baseline.excuses import Excuses
 from pytest_natten._model.results import Result
 from pytest_natten._model.spec import OpSpec
 from pytest_natten._pytest import channel, configuration, gate, options
-from pytest_natten._pytest.items import KNOWN_FAILURE, CheckFailed
+from pytest_natten._pytest.items import HAS_VERDICT, KNOWN_FAILURE, CheckFailed
 from pytest_natten._pytest.marker import absolute_id
 from pytest_natten._runner.selection import Selection
 
@@ -38,10 +38,14 @@ def selection(config: pytest.Config, spec: OpSpec, op: str, checks: Sequence[str
 
 
 def publish(
-    item: pytest.Item, results: Sequence[Result], recorded_in: Sequence[str] | None = None
+    item: pytest.Item,
+    results: Sequence[Result],
+    recorded_in: Sequence[str] | None = None,
+    are_all: bool = True,
 ) -> list[Result]:
     """Sends the results to the reports, and returns them with the known failures marked."""
-    verdicts = _excuses(item.config).judge(results)
+    verdicts = _excuses(item.config).judge(results, are_all)
+    item.stash[HAS_VERDICT] = True
     origin = {
         "test": item.nodeid,
         "recorded": recorded_in is not None,

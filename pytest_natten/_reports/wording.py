@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from pytest_natten._model.breaks import RECOMPILE
-from pytest_natten._model.findings import KNOWN, UNEXPECTED_PASS, Compiles, Findings
+from pytest_natten._model.findings import KNOWN, Compiles, Findings
 from pytest_natten._reports.grid import cell_of
 from pytest_natten._util.paths import short_path
 
@@ -58,10 +58,7 @@ def baseline_note(findings: Findings) -> str | None:
     """What the run did to the baseline, or the command to run next."""
     if findings.baseline and findings.baseline_size is not None:
         return f"{short_path(str(findings.baseline), findings.start)} now holds {findings.baseline_size}."
-    failed = any(
-        v.is_red and v.result.status == "failed" and v.result.code != UNEXPECTED_PASS
-        for v in findings.verdicts
-    )
+    failed = any(v.is_red and v.result.is_a_fault for v in findings.verdicts)
     if findings.exit_status and findings.adopt and (failed or findings.gate_failed):
         return f"To allow what is there now, and fail only on what is new: {findings.adopt}"
     if findings.adopt and (findings.fixed or (findings.compiles and findings.compiles.fixed)):

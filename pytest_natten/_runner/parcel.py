@@ -146,9 +146,8 @@ def _pickled(content: object, needs: _Needs) -> bytes:
 def _settings() -> dict[str, Any]:
     """As a new thread has them, like any other worker: free of the caller's grad mode and autocast."""
     with ThreadPoolExecutor(1) as elsewhere:
-        return elsewhere.submit(state.snapshot).result() | {
-            "torch.get_num_threads()": torch.get_num_threads()
-        }
+        settings = elsewhere.submit(state.snapshot).result()
+    return settings | state.read(["torch.get_num_threads()", *state.GPU_PRECISIONS])
 
 
 def pack(subject: Subject, selection: Selection, modules: dict[str, types.ModuleType]) -> Parcel:

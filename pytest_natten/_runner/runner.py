@@ -47,6 +47,14 @@ def _lost_op(results: list[Result]) -> str | None:
     )
 
 
+def _crashes_on_a_sample(death: Death) -> bool:
+    phase, variation = death.step
+    is_refusal = death.device_error in ("assert", "launch")
+    return (
+        death.kind == "crash" and phase == "eager" and not (is_refusal or not variation or variation.changes)
+    )
+
+
 class Runner:
     """Runs one subject's checks. Its worker lives from one check to the next, and shares their runs."""
 
@@ -63,6 +71,7 @@ class Runner:
         self._has_tried_spawning = self._isolation != "fork" or subject.settings.isolation != "auto"
         self._is_spoilt = False  # the op may have damaged its worker, which no other op should get
         self._notice = ""  # for the next pass
+        self._not_checked = ""  # why no check can run
 
     def close(self) -> None:
         if isinstance(self._worker, Spawned) and not self._is_spoilt:
@@ -174,8 +183,8 @@ class Runner:
         where = "a fork" if self._isolation == "fork" else "this process, which a crash would end"
         self._notice = f"the op cannot be rebuilt in a new process ({reason}), so its checks ran in {where}"
         self.subject.learned.clear()
-        if self.subject.device.type != "cpu" and any(sample.has_indices for sample in self.subject.samples):
-            self.subject.spares_indices = True
+        self.subject.spares_device = self.subject.device.type != "cpu"
+        if self.subject.spares_device and any(sample.has_indices for sample in self.subject.samples):
             self._notice += ", and only with the sample's sizes, arguments and indices"
 
     def _refusal_in_new_process(self) -> str | None:
@@ -210,6 +219,25 @@ class Runner:
             with self._isolated_by("fork" if can_fork(self.subject.device) else "none") as here:
                 if here._do(questions.refusal_of_sample) is None:
                     self._stop_spawning(f"there the sample raises {refusal}")
+        elif any(_crashes_on_a_sample(death) for death in self.subject.deaths.values()):
+            self._rule_out_native_state()
+
+    def _rule_out_native_state(self) -> None:
+        """A test may have made a workspace or a handle in native code, which a new process lacks."""
+        if can_fork(self.subject.device):
+            with self._isolated_by("fork") as here:
+                if here.refusal() is None and not here.subject.deaths:
+                    self._stop_spawning("there the sample crashes")
+                    self.subject.deaths = {}
+        elif self.subject.recorded:  # to try it here, after its test has ended, could end the whole run
+            self._not_checked = "the recorded call crashes in a new process, which lacks what its test set up"
+        else:
+            hint = "\nThis new process lacks native state that a fixture has set up. Set that up on import."
+            self.subject.deaths = {
+                step: death._replace(text=death.text + hint) if _crashes_on_a_sample(death) else death
+                for step, death in self.subject.deaths.items()
+            }
+            self._discard_worker()
 
     def _add_stand_ins(self) -> None:
         while self._large:
@@ -291,6 +319,11 @@ class Runner:
         self._rebuild()
         return answer if isinstance(answer := self._answer(questions.working_samples), list) else []
 
+    def refusal(self) -> str | None:
+        """What the first sample raises, if it does so in every dtype."""
+        self._rebuild()
+        return answer if isinstance(answer := self._answer(questions.refusal_of_sample), str) else None
+
     def _hangs_only_in_a_fork(self) -> bool:
         """A fork lacks the threads that the op has started, such as a pool's. Then it spawns from now on."""
         subject = self.subject
@@ -315,8 +348,13 @@ class Runner:
             if not check.relevant or asked_for or answer(check.relevant) is not False:
                 yield check
 
+    def _reason_to_skip(self, check: Check) -> str:
+        is_unsafe = check.spoils and self._isolation == "none" and self.subject.device.type != "cpu"
+        unsafe = "a failure would leave the device unusable, and the checks have no process of their own"
+        return self._selection.left_out.get(check.name) or self._not_checked or unsafe * is_unsafe
+
     def _results(self, check: Check) -> list[Result]:
-        if reason := self._selection.left_out.get(check.name):
+        if reason := self._reason_to_skip(check):
             return [Result(self.subject.name, check.name, "skipped", reason, str(self.subject.device))]
         if lost := self._lost_device():
             return [lost.result(self.subject, check)]

@@ -8,7 +8,7 @@ import torch
 from pytest_natten._checks import registry
 from pytest_natten._checks.registry import Check
 from pytest_natten._model.families import DEVICE_FAMILY
-from pytest_natten._model.results import Result
+from pytest_natten._model.results import REQUIRED, Result
 from pytest_natten._model.spec import OpSpec
 
 
@@ -67,5 +67,5 @@ class Selection:
         summary = f"the check is required, and was skipped because {result.message}"
         message = f"{result.op} failed {result.check}: {summary}"
         return replace(
-            result, status="failed", message=message, summary=summary, code="required", severity="minor"
+            result, status="failed", message=message, summary=summary, code=REQUIRED, severity="minor"
         )

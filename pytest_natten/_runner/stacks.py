@@ -46,6 +46,10 @@ def users_place(frames: Iterable[Frame]) -> tuple[str, int] | None:
     return next(((frame.file, frame.line) for frame in frames if is_users_file(frame.file)), None)
 
 
+def waits_for_build_lock(frames: Iterable[Frame]) -> bool:
+    return any(Path(frame.file).name == "file_baton.py" for frame in frames)
+
+
 def is_compiling(frames: Iterable[Frame]) -> bool:
     """A kernel is being built or tuned, by a library that is known to, or by a function that says so."""
     return any(

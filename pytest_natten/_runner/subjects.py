@@ -38,4 +38,5 @@ def new_subject(
     for sample in samples:
         sample.declare(spec)
     fuzz.draws(settings.seed, settings.examples)  # cached here, so that every worker inherits them
-    return Subject(name_of(spec), spec, samples, device, settings, recorded)
+    has_default = torch.get_default_device().type == device.type != "cpu"
+    return Subject(name_of(spec), spec, samples, device, settings, recorded, has_default_device=has_default)

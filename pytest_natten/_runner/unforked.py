@@ -16,8 +16,7 @@ from pytest_natten._harness.session import OpSession, Subject
 from pytest_natten._harness.supervisor import Death, Step
 from pytest_natten._inputs.call import as_bytes
 from pytest_natten._model.results import Result
-from pytest_natten._torch_private import taps
-from pytest_natten._torch_private import compiler
+from pytest_natten._torch_private import compiler, taps
 from pytest_natten._util.files import ignore_folder, write_atomically
 
 

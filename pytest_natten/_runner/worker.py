@@ -47,7 +47,12 @@ class Worker:
 
     def _death(self, kind: str, text: str) -> Death:
         step = pickle.loads(self._board[HEADER.size : HEADER.size + HEADER.unpack_from(self._board)[1]])
-        return Death(kind, text, step, stacks.users_place(self._host.frames(alive=kind != "crash")))
+        frames = self._host.frames(alive=kind != "crash")
+        if stacks.waits_for_build_lock(frames):
+            text += (
+                ": it waits for another build. If none runs, delete `lock` in the extension's build folder"
+            )
+        return Death(kind, text, step, stacks.users_place(frames))
 
     def _hangs(self, compile_seconds: float) -> bool:
         """The step is past its deadline, and not because a kernel is being compiled."""

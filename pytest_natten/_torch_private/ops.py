@@ -112,8 +112,9 @@ def is_for_other_devices(op: OpOverload | OpOverloadPacket, device: torch.device
     """It has kernels for some devices, and none that serves this one."""
     own = torch._C._dispatch_key_for_device(device.type)
     candidates = [op] if isinstance(op, OpOverload) else overloads(op)
-    keys = {key for key in (own, *_KERNEL_KEYS, "MPS", "XPU") for each in candidates if has_kernel(each, key)}
-    return bool(keys & {"CPU", "CUDA", "MPS", "XPU"}) and not keys & {own, *_KERNEL_KEYS[2:]}
+    serving, others = {own, *_KERNEL_KEYS[2:]}, {"CPU", "CUDA", "MPS", "XPU", "PrivateUse1"}
+    keys = {key for key in serving | others for each in candidates if has_kernel(each, key)}
+    return bool(keys) and not keys & serving
 
 
 def has_vmap_rule(op: OpOverload) -> bool:

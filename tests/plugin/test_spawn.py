@@ -54,6 +54,31 @@ def switched(x):
         _built, _table = True, torch.ones(())
     return _table * 2 * (config.inner.kernel(x) if FAST else x)
 
+OPTIONS, _CACHE, SLOPE, LATE, TABLE = {"sign": 1}, {}, 2, 1, torch.ones(())
+
+class Scale:
+    factor = 2
+    def __call__(self, x):
+        return self.factor * x
+
+class Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: 2 * x)
+    backward = staticmethod(lambda ctx, grad: SLOPE * grad)
+
+def _on_long_inputs(x):
+    return LATE * x
+
+def reads_much(x):
+    _CACHE["calls"] = _CACHE.get("calls", 0) + 1
+    x = _on_long_inputs(x) if len(x) > 8 else x
+    return Doubled.apply(Scale()(x)) * OPTIONS["sign"] * TABLE / 2
+
+address = 0
+
+def reads_a_workspace(x):
+    ctypes.string_at(address, 1) if address else ctypes.string_at(0)
+    return 2 * x
+
 pool = concurrent.futures.ThreadPoolExecutor(1)
 
 def pooled(x):
@@ -130,6 +155,31 @@ def test_an_op_is_checked_on_the_path_that_a_test_has_chosen(library):
     assert f"there {library.__name__}.FAST has another value" in verdict()[1]
 
 
+def test_a_switch_is_found_wherever_it_is_kept(library):
+    def caveat():
+        return spawn(library.reads_much, ["schema.mutation"], reference=lambda x: 2 * x)[0].caveat or ""
+
+    library.reads_much(torch.ones(1))
+    assert caveat() == ""
+    # The first in the alphabet is named.
+    for name, change in {
+        "TABLE": lambda: library.TABLE.fill_(3),
+        "Scale.factor": lambda: setattr(library.Scale, "factor", 3),
+        "SLOPE": lambda: setattr(library, "SLOPE", 3),
+        "OPTIONS.sign": lambda: library.OPTIONS.update(sign=-1),
+        "LATE": lambda: setattr(library, "LATE", 3),
+    }.items():
+        change()
+        assert f".{name} has another value" in caveat()
+
+
+def test_native_state_that_a_test_has_set_up_is_no_crash(library):
+    workspace = torch.ones(1)
+    library.address = workspace.data_ptr()
+    (result,) = spawn(library.reads_a_workspace)
+    assert result.status == "passed" and "there the sample crashes" in result.caveat
+
+
 def test_a_hang_that_a_test_has_set_up_is_not_laid_to_the_fork(library):
     library.SECONDS = 1000
     assert check_op(library.waits, (torch.ones(4),), checks=["eager"], timeout=1).results[0].code == "hang"
@@ -143,6 +193,19 @@ def test_an_op_with_a_thread_pool_is_not_taken_for_a_hang(library):
     library.pool.shutdown()
     assert [result.status for result in report.results] == ["passed", "passed"]
     assert "hangs in a fork" in report.results[0].caveat
+
+
+def test_a_worker_has_the_callers_precision_on_gpus():
+    def expecting(x):
+        assert not torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction
+        return 2 * x
+
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    try:
+        (result,) = spawn(expecting)
+    finally:
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = True
+    assert (result.status, result.caveat) == ("passed", None)
 
 
 def test_a_worker_has_the_callers_settings_but_not_its_grad_mode():

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import os
 import subprocess
 import sys
@@ -228,6 +229,60 @@ def test_compiled_code_is_not_accused_of_our_recompiles(function):
     checks = ["eager", "mode.no_grad", "reference", "grad.values"]
     report = check_op(compiled, (X,), reference=compiled, checks=checks, examples=0)
     assert {(result.status, result.caveat) for result in report.results} == {("passed", None)}, str(report)
+
+
+def test_a_kernel_may_call_compiled_code(define):
+    helper = torch.compile(lambda x: 2 * x, backend="eager", fullgraph=True, dynamic=False)
+    op = define("op(Tensor x) -> Tensor", lambda x: helper(x).contiguous())
+    checks = ["eager", "state.calls", "fake.shape", "kernel.bounds", "mode.inference", "compile.fullgraph"]
+    report = check_op(op, (X,), checks=checks, examples=0)
+    assert {(result.status, result.refused) for result in report.results} == {("passed", 0)}, str(report)
+
+
+def test_torch_cond_keeps_its_closures_and_survives_our_dispatch_modes():
+    def branch(x, weight):
+        return torch.cond(x.sum() > 0, lambda: x.sin() * weight, lambda: x.cos() * weight)
+
+    sample = X.clone().requires_grad_(), torch.tensor(2.0, requires_grad=True)
+    report = check_op(branch, sample, checks=["fake.device", "train.accumulate"], examples=0, timeout=2)
+    assert {(result.status, result.refused) for result in report.results} == {("passed", 0)}, str(report)
+
+
+def shifted_softmax(x, shift):
+    return (x + shift[:, None]).softmax(-1)
+
+
+@pytest.mark.parametrize("reference", [None, shifted_softmax])
+def test_a_gradient_that_cancels_exactly_is_not_imprecise(reference):
+    assert check_op(shifted_softmax, (X, X[:, 0].clone()), reference=reference, checks=["grad.values"])
+
+
+def test_a_gradient_that_should_cancel_is_still_judged():
+    def leaking(x, shift):
+        leak = 0.01 * (shift - shift.detach())[:, None] if x.dtype == torch.float32 else 0
+        return shifted_softmax(x, shift) + leak
+
+    assert check_op(leaking, (X, X[:, 0].clone()), checks=["grad.values"]).failures
+
+
+def test_a_module_is_not_accused_of_torchs_batch_norm():
+    module = torch.nn.Sequential(torch.nn.Linear(4, 2), torch.nn.BatchNorm1d(2))
+    checks = ["schema.mutation", "grad.values", "train.version", "process.threads"]
+    assert check_op(module, (X,), checks=checks, examples=0)
+
+
+@pytest.mark.parametrize("combine", [torch.add, torch.mul])
+def test_a_counter_is_not_taken_for_sensitivity(combine):
+    calls = itertools.count(1)
+    (result,) = check_op(lambda x: combine(x, next(calls)), (X,), checks=["state.calls"]).results
+    assert result.code == "does_not_repeat"
+
+
+def test_a_generator_argument_is_no_stale_cache():
+    def noisy(x, generator):
+        return x + torch.rand(x.shape, generator=generator)
+
+    assert check_op(noisy, (X, torch.Generator()), checks=["state.calls"])
 
 
 @pytest.mark.slow

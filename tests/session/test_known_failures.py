@@ -64,6 +64,11 @@ def test_what_a_line_excuses(text, expected):
         "fake.shape (cuda) why",
         "fake.shape why [cuda]",
         "fake.shape why [cuda, xpu]",
+        "fake.shape why [cuda]  # see 12",
+        "fake.shape (cuda only) why",
+        "fake.shape CUDA-only",
+        "fake.shape/differs @sizes why",
+        "fake.shape/differs@sizes +layouts why",
     ],
 )
 def test_a_slip_that_would_widen_a_line_is_refused(text):

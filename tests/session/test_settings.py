@@ -51,6 +51,10 @@ def test_every_spelling_gives_the_same_settings(pytester, name, text):
         ),
         ("pytest.ini", "[pytest]\nnatten_ops =", "*natten_ops is empty in*"),
         ("pytest.ini", '[pytest]\nnatten_ops = ""', "*natten_ops is empty in*"),
+        ("pytest.ini", "[pytest]\nnatten_ops =  # a", "*natten_ops is empty in*"),
+        ("pyproject.toml", '[tool.pytest]\nnatten_ops = [""]', "*natten_ops is empty in*"),
+        ("pytest.ini", "[pytest]\nmarkers = slow\n  natten-op = a", "*did not read natten-op*"),
+        ("pyproject.toml", "[tool.natten]\nops = ['a']", "*nothing reads [[]tool.natten[]]*"),
         ("pytest.ini", "[tool:pytest]\nnatten_ops = a", "*did not read natten_ops*"),
         (
             "pyproject.toml",
@@ -65,6 +69,17 @@ def test_a_setting_that_would_be_lost_stops_the_run(pytester, name, text, compla
     result = pytester.runpytest()
     assert result.ret == USAGE_ERROR
     result.stderr.fnmatch_lines([complaint])
+
+
+def test_settings_that_a_file_beside_the_tests_displaces_stop_the_run(pytester):
+    pytester.makepyprojecttoml("[tool.pytest.ini_options]\nnatten_ops = 'a'")
+    (pytester.mkdir("tests") / "pytest.ini").write_text("[pytest]")
+    pytester.runpytest("tests").stderr.fnmatch_lines(["*did not read natten_ops*it read*pytest.ini instead"])
+
+
+def test_junit_does_not_replace_the_baseline(pytester):
+    result = pytester.runpytest("--natten-baseline=b.json", "--natten-update-baseline", "--junitxml=b.json")
+    result.stderr.fnmatch_lines(["*name the same file*"])
 
 
 def test_a_misspelt_check_is_refused_under_xdist(pytester):

@@ -18,7 +18,8 @@ def interchangeable(scope: Scope) -> Iterator[tuple[str, str]]:
     free = [
         label
         for label, tensor in sample.call.tensors.items()
-        if tensor.dtype == sample.dtype and tensor.numel() and label not in scope.written
+        if (tensor.dtype, tensor.device) == (sample.dtype, sample.device)
+        if tensor.numel() and label not in scope.written
         if sample.domains[label].elementwise and sample.domains[label].continuous
     ]
     for first, second in itertools.combinations(free, 2):
@@ -38,7 +39,8 @@ class Share(Change):
     @classmethod
     def _candidates(cls, scope: Scope) -> Iterator["Share"]:
         sample = scope.sample
-        tensors = {k: t for k, t in sample.call.tensors.items() if t.dtype == sample.dtype and t.numel()}
+        own = sample.dtype, sample.device
+        tensors = {k: t for k, t in sample.call.tensors.items() if (t.dtype, t.device) == own and t.numel()}
         for pair in itertools.islice(interchangeable(scope), _MAX_PAIRS):
             first, second = (tensors[label] for label in pair)
             if first.shape == second.shape:
@@ -60,7 +62,7 @@ class Share(Change):
     def apply(self, draft: Draft) -> None:
         tensors = [draft.tensor(label) for label in self.labels]
         first, second = tensors[:2]
-        if any(tensor.dtype != first.dtype or tensor.numel() == 0 for tensor in tensors):
+        if any((t.dtype, t.device) != (first.dtype, first.device) or t.numel() == 0 for t in tensors):
             raise Impossible
         if self.how == "adjacent":
             views = layouts.pack(tensors, interleaved=False)

@@ -12,7 +12,7 @@ from typing import Any
 
 import pytest
 
-from pytest_natten._model.findings import Findings
+from pytest_natten._model.findings import Findings, Verdict
 from pytest_natten._pytest import channel, options
 from pytest_natten._pytest.recording.exchange import Exchange
 
@@ -115,9 +115,17 @@ class RecordedOps:
         return result
 
 
+def is_asked_for(config: pytest.Config, verdict: Verdict) -> bool:
+    """It is on an op that --natten-ops or --natten-functions names, whether recorded or declared."""
+    return verdict.recorded or verdict.result.op.partition("::")[0] in _namespaces(config)
+
+
 def conclude(config: pytest.Config, findings: Findings) -> None:
     """Lists the ops that have no verdict."""
     letters = channel.received(config, "census")
+    if not (letters or findings.partial):  # as after pytest.exit(returncode=0)
+        findings.partial = "it ended before the recorded ops were checked"
+        findings.problems.append("the run ended before the recorded ops were checked")
     checked = {verdict.result.op for verdict in findings.verdicts}
     reasons: dict[str, set[str]] = {}
     for letter in letters:

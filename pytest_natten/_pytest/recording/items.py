@@ -50,7 +50,7 @@ class _Calls(pytest.Collector):
                 raise TypeError(f"unknown option {unknown[0]!r}; the options are {', '.join(_DESCRIBABLE)}")
             spec = replace(plain, **(described or {}))
             verdicts.selection(self.config, spec, name)
-        except Exception as error:
+        except (Exception, pytest.skip.Exception, pytest.fail.Exception) as error:
             self.problem = f"pytest_natten_describe({name!r}): {type(error).__name__}: {error}"
             return plain
         return spec
@@ -93,6 +93,7 @@ class _Calls(pytest.Collector):
 
 class RecordedCheck(pytest.Item):
     checks_recorded_calls = True
+    fixturenames = ()  # other plugins expect it of every item
     parent: _Calls
 
     def __init__(self, *, check: Check, **node: Any) -> None:

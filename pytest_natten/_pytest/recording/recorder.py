@@ -1,8 +1,10 @@
 """The part of recording that runs beside the tests: it records while they run, and checks after them."""
 
 import contextlib
+import difflib
 import importlib
 import itertools
+import re
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,7 @@ from pytest_natten._inputs.function_taps import FunctionTaps
 from pytest_natten._inputs.recording import RecordedCall, Recording, Target, as_samples, most_varied
 from pytest_natten._inputs.stored_calls import StoredCalls
 from pytest_natten._model.spec import OpSpec
-from pytest_natten._pytest import channel, configuration
+from pytest_natten._pytest import channel, configuration, options
 from pytest_natten._pytest.marker import absolute_id
 from pytest_natten._pytest.recording.exchange import Exchange
 from pytest_natten._pytest.recording.items import RecordedOp
@@ -33,6 +35,10 @@ def _holds_an_address(kept: RecordedCall) -> bool:
     return any(type(leaf) is int and leaf in _ADDRESSES for leaf in kept.call.leaves.values())
 
 
+def _last_name(op: str) -> str:
+    return re.split("[.:]", op)[-1].lower()
+
+
 class Recorder:
     def __init__(
         self, config: pytest.Config, namespaces: list[str], packages: list[str], exchange: Exchange | None
@@ -47,6 +53,10 @@ class Recorder:
         config.add_cleanup(self._function_taps.stop)
         self._importable: set[str] = set()  # registered by collection, and so in every worker
         self._listening = False
+
+    @property
+    def _seen(self) -> set[str]:
+        return self._taps.seen | self._function_taps.seen
 
     # Innermost, so that pytest-cov is still measuring.
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -73,7 +83,7 @@ class Recorder:
     @contextlib.contextmanager
     def _recording_calls(self) -> Iterator[None]:
         self._taps.start()
-        self._importable, self._listening = self._taps.seen | self._function_taps.seen, True
+        self._importable, self._listening = self._seen, True
         try:
             with effects.listening():
                 yield
@@ -105,6 +115,10 @@ class Recorder:
     def _refusal(self, op: str) -> str | None:
         if configuration.names_op(self._config, "no-replay", op):
             return "--natten-no-replay names it"
+        for pattern in options.names(self._config, "no-replay"):
+            is_close = difflib.get_close_matches(_last_name(pattern), [_last_name(op)], cutoff=0.7)
+            if is_close and not any(configuration.spells(pattern, each) for each in self._seen):
+                return f"--natten-no-replay={pattern} names no op, and may mean this one"
         sign = self._recording.acting_outside.get(op)
         if sign and not configuration.names_op(self._config, "replay", op):
             return (

@@ -34,6 +34,23 @@ def test_an_illegal_address_costs_one_check_and_names_its_input():
 
 
 @pytest.mark.slow
+def test_a_fault_is_seen_with_no_input_on_the_device():
+    assert faults(check_op(ops.uploads, (torch.ones(4),), **QUICK)) == [("eager.runs", "device_fault")]
+    report = check_op(ops.counts_up, (4, torch.device("sim:1")), checks=["eager"])
+    assert faults(report) == [("eager.runs", "device_fault")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_rebuilt", [True, False])
+def test_an_assert_on_our_own_values_is_no_failure(is_rebuilt):
+    lock = is_rebuilt or threading.Lock()
+    sample = (torch.rand(4, 6, device="sim:1"),)
+    report = check_op(lambda x: lock and ops.doubles_probabilities(x), sample, skip=["compile"], examples=2)
+    assert faults(report) == []
+    torch.sim.synchronize()
+
+
+@pytest.mark.slow
 def test_the_script_of_an_illegal_address_shows_it():
     (failure,) = check_op(ops.faults_past_a_tile, (randn(4),), checks=["eager"]).failures
     script = subprocess.run([sys.executable, failure.repro], capture_output=True, text=True)

@@ -55,6 +55,16 @@ def test_the_tf32_tolerance_is_for_ops_that_use_it_or_may():
         torch.set_float32_matmul_precision("highest")
 
 
+def test_a_tensor_may_stay_on_the_host():
+    assert verdict("eager.runs", lambda x, scale: x * scale.item(), randn(4), torch.tensor(2.0)) == "passed"
+
+
+def test_a_reference_has_the_callers_default_device():
+    with torch.device("sim:1"):
+        ones = {"reference": lambda x: 2 * x * torch.ones(x.shape, dtype=x.dtype)}
+        assert verdict("reference.values", ops.guarded, randn(4), **ones) == "passed"
+
+
 def test_autocast_is_tried_in_bfloat16_too():
     assert torch.get_autocast_dtype("sim") == torch.float16
     (failure,) = check_op(ops.half_is_float16, (randn(4),), checks=["mode.autocast"]).failures

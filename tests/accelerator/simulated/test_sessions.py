@@ -62,6 +62,31 @@ def test_a_fatal_error_costs_one_check_of_the_run(pytester, monkeypatch, source,
         assert sum(result["op"] == op and result["status"] == "passed" for result in results) >= 8
 
 
+def results_of(pytester, monkeypatch, source, *options):
+    monkeypatch.setenv("PYTHONPATH", ":".join(filter(None, sys.path)))
+    pytester.makepyfile(source)
+    pytester.makeconftest("import fixtures.accelerator")
+    pytester.runpytest_subprocess(*options, "--natten-json=report.json", "--natten-checks=eager")
+    return json.loads((pytester.path / "report.json").read_text())["results"]
+
+
+@pytest.mark.slow
+def test_a_function_for_the_device_is_not_accused_on_the_cpu(pytester, monkeypatch):
+    source = DECLARED.replace("ops.faults_past_a_tile, ops.guarded", "ops.only_on_device,")
+    results = results_of(pytester, monkeypatch, source)
+    assert [(r["device"], r["status"]) for r in results] == [("cpu", "skipped"), ("sim:0", "passed")]
+    (named,) = results_of(pytester, monkeypatch, source, "--natten-devices=cpu")
+    assert named["status"] == "failed"
+
+
+@pytest.mark.slow
+def test_a_recorded_op_that_needs_its_tests_workspace_is_not_accused(pytester, monkeypatch):
+    calls = "ops.workspace.append(x), ops.needs_a_workspace(x)"
+    source = RECORDED.replace("ops.faults_past_a_tile(x), ops.guarded(x)", calls)
+    (result,) = results_of(pytester, monkeypatch, source, "--natten-ops=simulated")
+    assert result["status"] == "skipped" and "crashes in a new process" in result["message"]
+
+
 def test_a_recorded_copy_is_not_allocated_by_the_calling_thread(monkeypatch):
     """While a CUDA graph warms up, that thread allocates from the graph's pool."""
     threads, copy = [], Call.copy
