@@ -252,6 +252,18 @@ def _formula_advice(case: Case, wide: Call, label: str, verdict: SlopeVerdict) -
     return None
 
 
+def _has_own_backward(case: Case) -> bool:
+    graph = Graph(case, case.call.copy(), differentiable(case).labels)
+    nodes = [output.grad_fn for output in graph.outputs.values() if output.grad_fn]
+    seen = set(nodes)
+    for node in nodes:
+        if isinstance(node, torch.autograd.function.BackwardCFunction) or "CppNode" in node.name():
+            return True
+        nodes += (behind := {each for each, _ in node.next_functions if each} - seen)
+        seen |= behind
+    return bool(case.overload or forward_ops(case))
+
+
 def _likely_cause(
     case: Case, wide: Call, label: str, verdict: SlopeVerdict, gradient: torch.Tensor
 ) -> tuple[str, str]:
@@ -260,6 +272,11 @@ def _likely_cause(
         return (
             "The backward divides by zero or overflows where the forward is smooth.",
             "Rewrite the formula so that it is finite there.",
+        )
+    if not _has_own_backward(case):
+        return (
+            "No backward is written by hand, so the forward stops a gradient, as .detach() and no_grad do.",
+            "Keep the value in the graph. If that is meant, give the op a reference that does the same.",
         )
     if len(outputs) > 1:
         wrong = [o for o in outputs if _verdicts(case, wide, [label], [o])[label][0].kind == "differs"]

@@ -345,10 +345,10 @@ def non_finite(case: Case) -> Mismatch | None:
     plant = next((each for each in case.variation.of(Plant) if each.ground == "non_finite"), None)
     if plant is None and case.variation.changes and _judges_finite_inputs(case.root):
         return _bad_index(case, None, is_finite=True)
-    if plant is None:
-        raise Skip("the op takes no non-finite input")
     if case.eager.random:
         raise Skip("the op is random")
+    if plant is None:
+        raise Skip("the op takes no non-finite input")
     clean = case.varied(case.variation.minus(plant))
     if clean.refusal:
         raise Skip("the op refuses this input")

@@ -1,5 +1,6 @@
 """Offsets past 2**31 elements, reached with a few pages of lazily mapped memory."""
 
+import contextlib
 import ctypes
 import inspect
 import itertools
@@ -18,6 +19,7 @@ from pytest_natten._harness.backward import Graph, baseline, run_both_ways, work
 from pytest_natten._harness.case import AFTER, Case, Values, frozen
 from pytest_natten._harness.compare import first_difference
 from pytest_natten._harness.errors import Fatal, OpError, Skip
+from pytest_natten._harness.poison import InsideKernels
 from pytest_natten._inputs.call import Call
 from pytest_natten._inputs.domains.indices import is_index
 from pytest_natten._inputs.variations.base import roughly_equal
@@ -28,6 +30,7 @@ _INT32 = 1 << 31
 _NEAR_BYTES = 4 << 20  # of the control run, which has the same form and small offsets
 _MAX_TENSORS = 6
 _MAX_SLICES = 64
+_PRODUCTS = {getattr(torch.ops.aten, name) for name in ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv")}
 # The scripts' own functions, to run here.
 _lazily_mapped, _spread, _at_the_end = (
     inspect.unwrap(far.lazily_mapped),
@@ -182,6 +185,29 @@ def _long_tables(case: Case) -> Iterator[Placement]:
         yield Placement(what, near, reach, tensors, run, script, case.eager.values)
 
 
+class _CompactProducts(InsideKernels):
+    """Some BLAS libraries that torch calls count in 32 bits."""
+
+    is_used = False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(op, "overloadpacket", None) in _PRODUCTS:
+            args, self.is_used = [each.contiguous() for each in args], True
+        return super().__torch_dispatch__(op, types, args, kwargs)
+
+    def built_in(self, op: Any, output: Any) -> Any:
+        return output
+
+
+def _is_right_with_compact_products(case: Case, placement: Placement) -> bool:
+    memories = {k: _lazily_mapped(placement.like[k], size, _INT32) for k, size in placement.far.items()}
+    with contextlib.suppress(OpError):
+        with (products := _CompactProducts()):
+            actual = frozen(placement.run(memories))
+        return products.is_used and not first_difference(case, actual, placement.expected)
+    return False
+
+
 def _judge(case: Case, placement: Placement) -> Mismatch | None:
     """Raises Skip if the op is wrong, or goes through all of the memory, at small offsets already."""
     session, what = case.session, placement.what
@@ -230,6 +256,8 @@ def _judge(case: Case, placement: Placement) -> Mismatch | None:
             **advice,
         )
     difference = first_difference(case, actual, placement.expected)
+    if difference and _is_right_with_compact_products(case, placement):
+        raise Skip("torch's own matrix product is wrong at such strides")
     summary = f"the result is wrong when {what}"
     return difference and differing(summary, difference, "far apart", "compact", script=script, **advice)
 

@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import linecache
-import pickle
 import shlex
 import sys
 import textwrap
@@ -161,11 +160,7 @@ def explain(check: str, case: Case, mismatch: Mismatch, number: int, may_run: bo
         try:
             write_repro(path, f"{name} failed {check}: {mismatch.summary}", case, mismatch, sorted(written))
             ignore_folder(path.parent)
-        except (
-            OSError,
-            pickle.PicklingError,
-            AttributeError,
-        ) as error:  # the last two: an unsavable argument
+        except Exception as error:  # such as an argument that cannot be saved; the verdict stands
             path, mismatch.rows = None, {**mismatch.rows, "no script": str(error)}
     file, line = place or (None, None)
     return Explanation(

@@ -149,9 +149,9 @@ def _find(case: Case) -> Differentiable:
         if case.session.spec.reference and found.labels == _attempt(case, case.floats).labels
         else ()
     )
-    return found._replace(
-        labels=tuple(label for label in case.floats if label in found.labels or label in asked)
-    )
+    buffers = case.sample.keeps_form.intersection(case.session.spec.mutates) - set(marked)
+    labels = (label for label in case.floats if label in found.labels or label in asked)
+    return found._replace(labels=tuple(label for label in labels if label not in buffers))
 
 
 def differentiable(case: Case) -> Differentiable:

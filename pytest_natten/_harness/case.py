@@ -159,6 +159,7 @@ class Case:
         unused = session.once(
             "unused generators", lambda: session.invoke(lambda: state.next_random_numbers(session.device))
         )
+        versions = {label: ops.version_of(tensor) for label, tensor in call.tensors.items()}
         strays.keep_off(session, "eager", self.variation, self.call, self._invoke)
         with session.step("eager", self.variation):
             start = time.thread_time()
@@ -180,7 +181,11 @@ class Case:
         tagged = self.overload is not None and torch.Tag.nondeterministic_seeded in self.overload.tags
         random = any(numbers[key] != value for key, value in unused.items()) or call.has_generator
         written = self.declared_written | {
-            label for label, tensor in call.tensors.items() if not same_bits(tensor, self.call.tensors[label])
+            label
+            for label, tensor in call.tensors.items()
+            # A function's write may change no value, as relu_ does on a positive or an empty input.
+            if (not self.overload and ops.version_of(tensor) != versions[label])
+            or not same_bits(tensor, self.call.tensors[label])
         }
         values = frozen(_with_written(output, call, written))
         if tagged and not random:  # it may have a generator of its own

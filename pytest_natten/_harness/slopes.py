@@ -45,9 +45,9 @@ class Slope:
         if domain and domain.continuous and sample is not None:
             scale = case.root.once(("scale", label), lambda: min(max(map(abs, span_of(sample))) / 2, 1e3))
             direction = domain.tangent(direction, self._x)
-        padding = call.arguments.get("padding_idx")
         is_table = direction.dim() == 2 and label == next(iter(case.floats), None)
-        if type(padding) is int and is_table and -len(direction) <= padding < len(direction):
+        padding = case.sample.padding_rows.get(label, call.arguments.get("padding_idx") if is_table else None)
+        if type(padding) is int and -len(direction) <= padding < len(direction):
             direction[padding] = 0  # an embedding gives that row no gradient, on purpose
         self.direction = direction * scale
         self._itemsize = min(tensor.dtype.to_real().itemsize for tensor in (self._x, *weights.values()))

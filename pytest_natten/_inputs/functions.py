@@ -4,7 +4,6 @@ import functools
 import importlib
 import inspect
 import linecache
-import re
 import sys
 import types
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pytest_natten._inputs.domains.fixed import Fixed
+from pytest_natten._inputs import modules
 from pytest_natten._model.spec import OpSpec
 from pytest_natten._torch_private import ops
 
@@ -53,82 +52,20 @@ def _applying(function: Any) -> Callable[..., Any]:
     return apply
 
 
-def _state(module: nn.Module) -> dict[str, Tensor]:
-    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
-
-
-def _keywords(module: nn.Module) -> dict[str, str]:
-    """The keyword under which each parameter and buffer is passed: `proj.weight` is `proj_weight`."""
-    taken, found = set(inspect.signature(module.forward).parameters), {}
-    for name in _state(module):
-        keyword = re.sub(r"^(?=\d)|\W", "_", name)
-        while keyword in taken:
-            keyword += "_"
-        taken.add(keyword)
-        found[name] = keyword
-    return found
-
-
-def _with_state(module: nn.Module, keywords: tuple[tuple[str, str], ...]) -> Callable[..., Any]:
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        state = {name: kwargs.pop(keyword) for name, keyword in keywords}
-        return torch.func.functional_call(module, state, args, kwargs)
-
-    own = [p for p in inspect.signature(module.forward).parameters.values() if p.kind != _Kind.VAR_KEYWORD]
-    added = [_Kind(keyword, _Kind.KEYWORD_ONLY, annotation=Tensor) for _, keyword in keywords]
-    forward.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
-    forward.__wrapped__ = module.forward  # type: ignore[attr-defined]
-    return forward
-
-
 def as_function(subject: Callable[..., Any]) -> tuple[Callable[..., Any], dict[str, Tensor]]:
     """A function with a signature, and the keywords to add to each call: a module's state."""
-    subject = ops.uncompiled(subject)  # or varied inputs would use up its recompiles
+    subject = ops.uncompiled(subject)
     if function := function_class(subject):
         return _applying(function), {}
-    if not (isinstance(subject, nn.Module) and (state := _state(subject))):
-        return subject, {}
-    keywords = _keywords(subject)
-    return _with_state(subject, tuple(keywords.items())), {keywords[name]: t for name, t in state.items()}
-
-
-def _module_reference(module: nn.Module, reference: nn.Module) -> Callable[..., Any]:
-    """Its state is matched with the module's by name, or else in order."""
-    ours, theirs, keywords = _state(module), _state(reference), _keywords(module)
-    names = list(ours if ours.keys() == theirs.keys() else theirs)
-    if [theirs[name].shape for name in names] != [tensor.shape for tensor in ours.values()]:
-        shapes = ({name: list(t.shape) for name, t in state.items()} for state in (theirs, ours))
-        raise ValueError("the reference has the state {}, and the module has {}".format(*shapes))
-    return _with_state(reference, tuple(zip(names, keywords.values(), strict=True)))
-
-
-def _at_own_state(reference: Callable[..., Any], state: tuple[tuple[str, Tensor], ...]) -> Callable[..., Any]:
-    def at_own_state(*args: Any, **kwargs: Any) -> Any:
-        for keyword, own in state:
-            given = kwargs.pop(keyword)
-            if given.requires_grad or not torch.equal(given.cpu().double(), own.cpu().double()):
-                raise NotImplementedError(f"the reference does not take {keyword}")
-        return reference(*args, **kwargs)
-
-    return at_own_state
+    return modules.with_keywords(subject) if isinstance(subject, nn.Module) else (subject, {})
 
 
 def with_plain_reference(spec: OpSpec) -> OpSpec:
-    """With a reference that takes what `as_function(spec.op)` takes. A module may update its buffers."""
-    spec = replace(spec, reference=ops.uncompiled(spec.reference))
-    module, reference = ops.uncompiled(spec.op), spec.reference
-    if function := function_class(reference):
+    """With a reference that takes what `as_function(spec.op)` takes."""
+    spec, subject = replace(spec, reference=ops.uncompiled(spec.reference)), ops.uncompiled(spec.op)
+    if function := function_class(spec.reference):
         return replace(spec, reference=_applying(function))
-    if not (isinstance(module, nn.Module) and (state := as_function(module)[1])):
-        return spec
-    keywords, domains = _keywords(module), dict(spec.domains)
-    if isinstance(reference, nn.Module):
-        reference = _module_reference(module, reference)
-    elif reference and not state.keys() <= inspect.signature(reference).parameters.keys():
-        reference = _at_own_state(reference, tuple(state.items()))
-        domains = {**{keyword: Fixed() for keyword in state}, **domains}
-    buffers = (keywords[name] for name, _ in module.named_buffers())
-    return replace(spec, reference=reference, domains=domains, mutates=(*spec.mutates, *buffers))
+    return modules.with_matching_reference(spec, subject) if isinstance(subject, nn.Module) else spec
 
 
 def lookup(name: str) -> Any:

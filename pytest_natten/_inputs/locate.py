@@ -146,7 +146,7 @@ class Locator:
     def _pickled(self, module: torch.nn.Module) -> str | None:
         try:
             data = pickle.dumps(module)
-        except (pickle.PicklingError, AttributeError, TypeError):
+        except Exception:  # a module's own __getstate__ may raise anything
             return None
         for part in module.modules():
             self._imported(sys.modules[type(part).__module__])

@@ -13,6 +13,7 @@ from pytest_natten._inputs.declarations import Declarations
 from pytest_natten._inputs.domains import Domain, domains_of
 from pytest_natten._inputs.domains.indices import is_index
 from pytest_natten._inputs.functions import as_function
+from pytest_natten._inputs.modules import padding_rows
 from pytest_natten._inputs.noise import generator_for
 from pytest_natten._inputs.shapes import parse_shapes
 from pytest_natten._inputs.signature import bind, parameters_of
@@ -35,6 +36,7 @@ class BoundSample:
         place: Callable[[Tensor], Tensor] = lambda tensor: tensor,
     ) -> None:
         """`place` gives a module's parameters and buffers the device and dtype under test."""
+        self.padding_rows = padding_rows(function)
         function, state = as_function(function)
         sample = Sample(*sample.args, **sample.kwargs, **{name: place(t) for name, t in state.items()})
         self.function = function

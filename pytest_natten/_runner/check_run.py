@@ -142,6 +142,9 @@ class CheckRun:
             self._skip_reason = self._skip_reason or str(skip)
             return None
         except Fatal as fatal:
+            if fatal.death.step.phase == "reference" and fatal.death.kind != "crash" and variation.changes:
+                self._refused_by_reference += 1  # a slow or hungry reference says nothing of the op
+                return None
             owner = self._owners.get(fatal.death.step.phase)
             self._avoid(fatal.death, owner or self._check.name)
             self._left_out_for = owner or self._left_out_for

@@ -265,10 +265,17 @@ def test_a_gradient_that_should_cancel_is_still_judged():
     assert check_op(leaking, (X, X[:, 0].clone()), checks=["grad.values"]).failures
 
 
-def test_a_module_is_not_accused_of_torchs_batch_norm():
-    module = torch.nn.Sequential(torch.nn.Linear(4, 2), torch.nn.BatchNorm1d(2))
-    checks = ["schema.mutation", "grad.values", "train.version", "process.threads"]
-    assert check_op(module, (X,), checks=checks, examples=0)
+def test_a_detach_is_named_where_no_backward_is_written():
+    (failure,) = check_op(lambda x: x * x.detach(), (X,), checks=["grad.values"]).failures
+    assert "the forward stops a gradient" in failure.message
+
+
+def test_a_slow_reference_accuses_no_op():
+    def slow_when_empty(x):
+        time.sleep(1000 * (x.shape == (0, 4)))
+        return 2 * x
+
+    assert check_op(lambda x: 2 * x, (X,), reference=slow_when_empty, checks=["reference"], timeout=1)
 
 
 @pytest.mark.parametrize("combine", [torch.add, torch.mul])

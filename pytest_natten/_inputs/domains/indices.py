@@ -232,6 +232,7 @@ class SampleIndices(Domain):
     def _kept(self, request: Request) -> Tensor | None:
         """Whole rows of the sample, so that a row of a table stays beside its length."""
         x = self._sample
+        is_ordered = self.is_sorted and x.dim() == 1  # as offsets are
         for axis, (old, new) in self._resized(request).items():
             if axis in self._pinned and new < old:
                 return None
@@ -243,7 +244,7 @@ class SampleIndices(Domain):
             zip(x.shape, request.shape[len(request.shape) - x.dim() :], strict=True)
         ):
             places = torch.arange(new)
-            x = x.index_select(own, places.clamp(max=old - 1) if own else places % old)
+            x = x.index_select(own, places.clamp(max=old - 1) if own or is_ordered else places % old)
         return x.expand(request.shape)
 
     def _following(self, request: Request) -> Tensor | None:
