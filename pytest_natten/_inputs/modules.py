@@ -53,35 +53,39 @@ class _Twinned(nn.Module):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
+        # A new buffer, such as a longer rotary table, ends with its call. So must what is set along with it.
+        self.set_with_buffers: list[tuple[nn.Module, str, Any]] = []
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            output = self.module(*args, **kwargs)
+            for module, name, value in self.set_with_buffers:
+                setattr(module, name, value)
+            return output
         twins: dict[nn.Module, nn.Module] = {}
         called = _twin(self.module, twins)
         before = {module: dict(vars(twin)) for module, twin in twins.items()}
         output = called(*args, **kwargs)
-        # A new buffer, such as a longer rotary table, ends with the call, and so must its recorded length.
-        if all(
-            new is module._buffers.get(k)
-            for module, twin in twins.items()
-            for k, new in twin._buffers.items()
-        ):
-            for module, twin in twins.items():
-                vars(module).update({k: v for k, v in vars(twin).items() if v is not before[module].get(k)})
+        for module, twin in twins.items():
+            changed = {name: v for name, v in vars(twin).items() if v is not before[module].get(name)}
+            if all(buffer is module._buffers.get(name) for name, buffer in twin._buffers.items()):
+                vars(module).update(changed)
+            else:
+                known = [name for owner, name, _ in self.set_with_buffers if owner is module]
+                self.set_with_buffers += [
+                    (module, k, getattr(module, k, None)) for k in changed if k not in known
+                ]
         return output
 
 
-def _call(module: nn.Module, state: dict[str, Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    # The module itself gets the state too, for any bound method of it that the twin holds.
-    named = {f"module.{name}": tensor for name, tensor in state.items()}
-    return torch.func.functional_call(_Twinned(module), named, args, kwargs)
-
-
 def _with_state(module: nn.Module, keywords: tuple[tuple[str, str], ...]) -> Callable[..., Any]:
+    twinned = _Twinned(module)
+    # The module itself gets the state too, for any bound method of it that the twin holds.
+    names = tuple((f"module.{name}", keyword) for name, keyword in keywords)
+
     def forward(*args: Any, **kwargs: Any) -> Any:
-        state = {name: kwargs.pop(keyword) for name, keyword in keywords}
-        if torch.compiler.is_compiling():
-            return torch.func.functional_call(module, state, args, kwargs)
-        return _call(module, state, args, kwargs)
+        state = {name: kwargs.pop(keyword) for name, keyword in names}
+        return torch.func.functional_call(twinned, state, args, kwargs)
 
     own = [p for p in inspect.signature(module.forward).parameters.values() if p.kind != _Kind.VAR_KEYWORD]
     added = [_Kind(keyword, _Kind.KEYWORD_ONLY, annotation=Tensor) for _, keyword in keywords]

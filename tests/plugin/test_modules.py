@@ -47,7 +47,7 @@ class Dispatching(nn.Linear):
     ("module", "args", "checks"),
     [
         (Checkpointed, (X,), ["grad.partial"]),
-        (GrowingTable, (X,), ["state.calls"]),
+        (GrowingTable, (X,), ["state.calls", "compile.fullgraph", "compile.export"]),
         (Dispatching, (X,), ["grad.values"]),
         (lambda: nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 2)), (X,), ["state.calls", "mode.grad"]),
         (lambda: nn.Embedding(5, 2, padding_idx=0), (torch.tensor([3, 0, 4]),), ["grad.values"]),
