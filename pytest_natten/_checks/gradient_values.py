@@ -273,11 +273,6 @@ def _likely_cause(
             "The backward divides by zero or overflows where the forward is smooth.",
             "Rewrite the formula so that it is finite there.",
         )
-    if not _has_own_backward(case):
-        return (
-            "No backward is written by hand, so the forward stops a gradient, as .detach() and no_grad do.",
-            "Keep the value in the graph. If that is meant, give the op a reference that does the same.",
-        )
     if len(outputs) > 1:
         wrong = [o for o in outputs if _verdicts(case, wide, [label], [o])[label][0].kind == "differs"]
         if 0 < len(wrong) < len(outputs):
@@ -294,6 +289,9 @@ def _likely_cause(
         if _verdict_near(case, case.variation.minus(change), label).kind == "agrees":
             return f"The backward does not account for {change}: it is right without that.", fix
     cause = "A term or a factor is missing from the formula, or it holds for some sizes only."
+    if not _has_own_backward(case):
+        cause = "No backward is written by hand, so the forward stops a gradient, as .detach() does."
+        fix = "Keep the value in the graph. If that is meant, give the op a reference that does the same."
     return _formula_advice(case, wide, label, verdict) or (cause, fix)
 
 

@@ -266,7 +266,7 @@ def test_a_gradient_that_should_cancel_is_still_judged():
 
 
 def test_a_detach_is_named_where_no_backward_is_written():
-    (failure,) = check_op(lambda x: x * x.detach(), (X,), checks=["grad.values"]).failures
+    (failure,) = check_op(lambda x: x + x.detach().sin(), (X,), checks=["grad.values"]).failures
     assert "the forward stops a gradient" in failure.message
 
 
