@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from pytest_natten._inputs.domains.fixed import Fixed
 from pytest_natten._model.spec import OpSpec
 from pytest_natten._torch_private import ops
+from pytest_natten._torch_private.twins import has_same_buffers, twin_of
 
 _Kind = inspect.Parameter
 
@@ -32,21 +33,6 @@ def _keywords(module: nn.Module) -> dict[str, str]:
     return found
 
 
-def _twin(module: nn.Module, twins: dict[nn.Module, nn.Module]) -> nn.Module:
-    """A module with the same attributes and tensors, in dicts of its own."""
-    if not isinstance(module, torch.jit.ScriptModule) and ops.uncompiled(module) is module:
-        if module not in twins:
-            twins[module] = twin = object.__new__(type(module))
-            children = {
-                name: child if child is None else _twin(child, twins)
-                for name, child in module._modules.items()
-            }
-            own = {"_parameters": dict(module._parameters), "_buffers": dict(module._buffers)}
-            vars(twin).update(vars(module), **own, _modules=children)
-        return twins[module]
-    return module
-
-
 class _Twinned(nn.Module):
     """Calls a twin, which keeps this call's state for a checkpoint that runs it again in the backward."""
 
@@ -63,12 +49,12 @@ class _Twinned(nn.Module):
                 setattr(module, name, value)
             return output
         twins: dict[nn.Module, nn.Module] = {}
-        called = _twin(self.module, twins)
+        called = twin_of(self.module, twins)
         before = {module: dict(vars(twin)) for module, twin in twins.items()}
         output = called(*args, **kwargs)
         for module, twin in twins.items():
             changed = {name: v for name, v in vars(twin).items() if v is not before[module].get(name)}
-            if all(buffer is module._buffers.get(name) for name, buffer in twin._buffers.items()):
+            if has_same_buffers(module, twin):
                 vars(module).update(changed)
             else:
                 known = [name for owner, name, _ in self.set_with_buffers if owner is module]

@@ -49,10 +49,8 @@ def _lost_op(results: list[Result]) -> str | None:
 
 def _crashes_on_a_sample(death: Death) -> bool:
     phase, variation = death.step
-    is_refusal = death.device_error in ("assert", "launch")
-    return (
-        death.kind == "crash" and phase == "eager" and not (is_refusal or not variation or variation.changes)
-    )
+    is_on_a_sample = phase == "eager" and variation is not None and not variation.changes
+    return is_on_a_sample and death.kind == "crash" and death.device_error in ("", "fault")
 
 
 class Runner:
@@ -232,7 +230,7 @@ class Runner:
         elif self.subject.recorded:  # to try it here, after its test has ended, could end the whole run
             self._not_checked = "the recorded call crashes in a new process, which lacks what its test set up"
         else:
-            hint = "\nThis new process lacks native state that a fixture has set up. Set that up on import."
+            hint = "\nIf the op needs native state that a fixture sets up, this new process lacked it."
             self.subject.deaths = {
                 step: death._replace(text=death.text + hint) if _crashes_on_a_sample(death) else death
                 for step, death in self.subject.deaths.items()
@@ -349,9 +347,11 @@ class Runner:
                 yield check
 
     def _reason_to_skip(self, check: Check) -> str:
-        is_unsafe = check.spoils and self._isolation == "none" and self.subject.device.type != "cpu"
-        unsafe = "a failure would leave the device unusable, and the checks have no process of their own"
-        return self._selection.left_out.get(check.name) or self._not_checked or unsafe * is_unsafe
+        if reason := self._selection.left_out.get(check.name) or self._not_checked:
+            return reason
+        if check.spoils and self._isolation == "none" and self.subject.device.type != "cpu":
+            return "a failure would leave the device unusable, and the checks have no process of their own"
+        return ""
 
     def _results(self, check: Check) -> list[Result]:
         if reason := self._reason_to_skip(check):
