@@ -253,6 +253,8 @@ def _formula_advice(case: Case, wide: Call, label: str, verdict: SlopeVerdict) -
 
 
 def _has_own_backward(case: Case) -> bool:
+    if case.overload or forward_ops(case):
+        return True
     graph = Graph(case, case.call.copy(), differentiable(case).labels)
     nodes = [output.grad_fn for output in graph.outputs.values() if output.grad_fn]
     seen = set(nodes)
@@ -261,7 +263,7 @@ def _has_own_backward(case: Case) -> bool:
             return True
         nodes += (behind := {each for each, _ in node.next_functions if each} - seen)
         seen |= behind
-    return bool(case.overload or forward_ops(case))
+    return False
 
 
 def _likely_cause(
@@ -288,11 +290,14 @@ def _likely_cause(
     for change in (change for change in case.variation.changes if change.kinds & _FORMS):
         if _verdict_near(case, case.variation.minus(change), label).kind == "agrees":
             return f"The backward does not account for {change}: it is right without that.", fix
-    cause = "A term or a factor is missing from the formula, or it holds for some sizes only."
-    if not _has_own_backward(case):
-        cause = "No backward is written by hand, so the forward stops a gradient, as .detach() does."
-        fix = "Keep the value in the graph. If that is meant, give the op a reference that does the same."
-    return _formula_advice(case, wide, label, verdict) or (cause, fix)
+    if advice := _formula_advice(case, wide, label, verdict):
+        return advice
+    if _has_own_backward(case):
+        return "A term or a factor is missing from the formula, or it holds for some sizes only.", fix
+    return (
+        "No backward is written by hand, so the forward stops a gradient, as .detach() does.",
+        "Keep the value in the graph. If that is meant, give the op a reference that does the same.",
+    )
 
 
 def _code_of(label: str) -> str:

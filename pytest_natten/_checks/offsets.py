@@ -195,12 +195,13 @@ class _CompactProducts(InsideKernels):
             args, self.is_used = [each.contiguous() for each in args], True
         return super().__torch_dispatch__(op, types, args, kwargs)
 
-    def built_in(self, op: Any, output: Any) -> Any:
-        return output
+
+def _far_memories(placement: Placement) -> Values:
+    return {k: _lazily_mapped(placement.like[k], size, _INT32) for k, size in placement.far.items()}
 
 
 def _is_right_with_compact_products(case: Case, placement: Placement) -> bool:
-    memories = {k: _lazily_mapped(placement.like[k], size, _INT32) for k, size in placement.far.items()}
+    memories = _far_memories(placement)
     with contextlib.suppress(OpError):
         with (products := _CompactProducts()):
             actual = frozen(placement.run(memories))
@@ -235,9 +236,7 @@ def _judge(case: Case, placement: Placement) -> Mismatch | None:
     }
     try:
         with session.step(f"run in which {what}", case.variation):
-            memories = {
-                k: _lazily_mapped(placement.like[k], size, _INT32) for k, size in placement.far.items()
-            }
+            memories = _far_memories(placement)
             actual = frozen(placement.run(memories))
     except OSError:
         raise Skip("the system does not map this much memory") from None

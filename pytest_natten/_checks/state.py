@@ -214,11 +214,12 @@ def _drift(case: Case, second: Values) -> Difference | None:
 
     if all(same_bits(second[label], value) for label, value in first.items()):
         return None
-    last = second
+    so_far = distance(second)
     for _ in range(_DRIFTING_CALLS):
-        so_far, last = distance(last), case.run(case.call.copy())
-        if distance(last) <= so_far:
+        last = case.run(case.call.copy())
+        if (further := distance(last)) <= so_far:
             return None
+        so_far = further
     return Comparison(case, first, measured=False).first_difference(last)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pytest_natten._harness.poison import InsideKernels
-from pytest_natten._torch_private import ops, taps, wording
+from pytest_natten._torch_private import taps, wording
 
 
 def make_current(device: torch.device) -> None:
@@ -69,9 +69,6 @@ class _LaunchWatch(InsideKernels):
             self.has_found = True
             raise
         return super().__torch_dispatch__(op, types, args, kwargs)
-
-    def built_in(self, op: ops.OpOverload, output: Any) -> Any:
-        return output
 
 
 def raises_for_an_earlier_launch(run: Callable[[], object], device: torch.device) -> bool:

@@ -116,7 +116,7 @@ class InsideKernels(ops.TorchDispatchMode):
 
     def built_in(self, op: ops.OpOverload, output: Any) -> Any:
         """What the caller of one of torch's own ops gets in place of `output`."""
-        raise NotImplementedError
+        return output
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

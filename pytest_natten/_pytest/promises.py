@@ -33,12 +33,12 @@ def _required_in_vain(config: pytest.Config, findings: Findings) -> Iterator[str
     # A required check that the op skips has failed, and a line may excuse that.
     judged = {result.check for result in results if result.status in ("passed", "failed")}
     accounted = {*(result.check for result in results), *required["left_out"]}
+    ran = {(r.op, r.check) for r in results if r.code != TEST_SKIPPED}
     for name, checks in required["names"].items():
         missing = [c for c in checks if c not in accounted] if judged.intersection(checks) else checks
         if missing:
             yield f"{label} asks for {name}, but {', '.join(missing)} did not run"
         wanted = (r for r in results if r.check in checks and r.check not in required["left_out"])
-        ran = {(r.op, r.check) for r in results if r.code != TEST_SKIPPED}
         for op, why in {r.op: r.message for r in wanted if (r.op, r.check) not in ran}.items():
             yield f"{label} asks for {name}, but on {op} {why}"
     for op in findings.unchecked:
@@ -48,8 +48,9 @@ def _required_in_vain(config: pytest.Config, findings: Findings) -> Iterator[str
 
 def unkept(config: pytest.Config, findings: Findings) -> Iterator[str]:
     records, required = options.records(config), channel.received(config, "required")
-    results = [v.result for v in findings.verdicts if not records or recording.is_asked_for(config, v)]
-    has_tried = any(result.code != TEST_SKIPPED or options.plugin_is_wanted(config) for result in results)
+    verdicts = recording.asked_for(config, findings.verdicts) if records else findings.verdicts
+    results, is_wanted = [verdict.result for verdict in verdicts], options.plugin_is_wanted(config)
+    has_tried = any(is_wanted or result.code != TEST_SKIPPED for result in results)
     asked = has_tried or records or options.flag_lines(config, "checks")
     if not any(result.is_judged for result in results) and (
         required or (asked and not configuration.is_narrowed(config, by_hand=True))

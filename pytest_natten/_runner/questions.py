@@ -12,9 +12,8 @@ from pytest_natten._harness.session import OpSession
 from pytest_natten._inputs.variations import Variation
 from pytest_natten._planning import planner
 from pytest_natten._runner import module_state
+from pytest_natten._runner.large_samples import LARGE_ELEMENTS
 from pytest_natten._runner.module_state import Variable
-
-_TRACED_ELEMENTS = 1 << 22
 
 
 def refusal_of_sample(session: OpSession) -> str | None:
@@ -35,7 +34,7 @@ def first_contact(session: OpSession) -> tuple[str | None, dict[Variable, str]]:
     with module_state.reading(tables=has_reference) as read, torch.autograd.set_multithreading_enabled(False):
         refusal = refusal_of_sample(session)
         with contextlib.suppress(Fatal, OpError, Skip):
-            if not root.refusal and root.call.elements <= _TRACED_ELEMENTS:
+            if not root.refusal and root.call.elements <= LARGE_ELEMENTS:
                 working_labels(root)
                 if has_reference:
                     reference_values(root)

@@ -115,9 +115,10 @@ class RecordedOps:
         return result
 
 
-def is_asked_for(config: pytest.Config, verdict: Verdict) -> bool:
-    """It is on an op that --natten-ops or --natten-functions names, whether recorded or declared."""
-    return verdict.recorded or verdict.result.op.partition("::")[0] in _namespaces(config)
+def asked_for(config: pytest.Config, verdicts: list[Verdict]) -> list[Verdict]:
+    """Those on an op that --natten-ops or --natten-functions names, whether recorded or declared."""
+    namespaces = _namespaces(config)
+    return [each for each in verdicts if each.recorded or each.result.op.partition("::")[0] in namespaces]
 
 
 def conclude(config: pytest.Config, findings: Findings) -> None:
