@@ -5,7 +5,13 @@ import sys
 import pytest
 from _pytest.pytester import SysModulesSnapshot
 
+from pytest_natten._inputs import open_files
+
 _serial = itertools.count()
+
+
+def pytest_sessionstart():
+    open_files.ignore_output()  # an inner run sees only our capture, not the log that we write to
 
 
 @pytest.fixture(autouse=True)

@@ -4,28 +4,37 @@ import contextlib
 import functools
 import os
 import re
-import stat
 import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from pytest_natten._inputs import names
+from pytest_natten._inputs import names, open_files
 from pytest_natten._inputs.call import Call, leaves
 from pytest_natten._torch_private import ops, taps
 
 _LOOKS_LIKE_A_PATH = re.compile(r"^(~|\.{0,2})/\w|^[A-Za-z]:\\|^\w+://")
 # What a kernel writes when it is compiled or imported on first use.
-_CACHE = re.compile(r"__pycache__|[/\\]\.cache[/\\]|\.triton|torchinductor|torch_extensions|^/dev/")
+_CACHE = re.compile(
+    r"__pycache__|\.pyc\b|[/\\]\.(cache|cupy|nv)[/\\]|\.triton|torchinductor|torch_extensions|^/dev/"
+)
 _BUILDERS = re.compile(
     r"^(torch|triton|numba|cupy|setuptools|distutils|ctypes|platform|cpuinfo)\b|jit|compil"
 )
 _COMPILERS = re.compile(r"(\b(n?v?cc|gcc|clang|hipcc|ptxas|ninja|c?make|ldconfig|nvidia-smi)\b|\b[cg]\+\+)")
-_DESCRIPTORS = "/proc/self/fd"
-_CACHE_VARIABLES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "XDG_CACHE_HOME")
+_CACHE_VARIABLES = (
+    "TRITON_CACHE_DIR",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "TORCH_EXTENSIONS_DIR",
+    "CUPY_CACHE_DIR",
+    "NUMBA_CACHE_DIR",
+    "XDG_CACHE_HOME",
+)
+
+_F = TypeVar("_F", bound="_Follower")
 
 
 def in_arguments(op: Any, call: Call) -> str | None:
@@ -52,64 +61,70 @@ def _is_cache(path: str) -> bool:
     )
 
 
-def _open_files() -> dict[str, tuple[int, int]]:
-    """The size and time of change of each file that this process holds open, but for its own output."""
-    found: dict[str, tuple[int, int]] = {}
-    output = set()
-    for descriptor in sorted(map(int, os.listdir(_DESCRIPTORS))) if os.path.isdir(_DESCRIPTORS) else ():
-        with contextlib.suppress(OSError):
-            status = os.fstat(descriptor)
-            if descriptor <= 2:
-                output.add(status.st_ino)
-            elif stat.S_ISREG(status.st_mode) and status.st_nlink and status.st_ino not in output:
-                found[os.readlink(f"{_DESCRIPTORS}/{descriptor}")] = status.st_size, status.st_mtime_ns
-    return found
+class _Follower:
+    """Follows one call, and tells the files that it made for itself from those that were there."""
+
+    def __init__(self) -> None:
+        self._created: set[str] = set()
+
+    def touches(self, path: str, removes: bool) -> None:
+        if not os.path.lexists(path):
+            self._created.add(path)
+
+    def notes(self, sign: str) -> None:
+        pass
+
+    def _is_own(self, path: str) -> bool:
+        return path in self._created or os.path.dirname(path) in self._created or _is_cache(path)
 
 
-class _Watch:
-    """What one call has done so far."""
+class _Guard(_Follower):
+    def touches(self, path: str, removes: bool) -> None:
+        super().touches(path, removes)
+        if not self._is_own(path) and (removes or os.path.isfile(path)):
+            raise PermissionError(f"a replayed call may not change {path}; --natten-replay allows it")
 
-    def __init__(self, with_open_files: bool = False, forbids: bool = False) -> None:
-        self.written: set[str] = set()
-        self.created: set[str] = set()
-        self.sign: str | None = None
-        self.forbids = forbids
-        self._collectives = 0 if forbids else taps.collectives_so_far()
-        self._open_files = _open_files() if with_open_files else {}
+
+class _Watch(_Follower):
+    def __init__(self, with_open_files: bool) -> None:
+        super().__init__()
+        self._written: set[str] = set()
+        self._sign: str | None = None
+        self._collectives = taps.collectives_so_far()
+        self._open_files = open_files.state() if with_open_files else {}
+
+    def touches(self, path: str, removes: bool) -> None:
+        super().touches(path, removes)
+        if not removes:
+            self._written.add(path)
+        elif not self._is_own(path):
+            self.notes(f"it removed {path!r}")
+
+    def notes(self, sign: str) -> None:
+        self._sign = sign
 
     def effect(self) -> str | None:
         """It misses files that native code opens. A file that is gone by now was a scratch file."""
         if taps.collectives_so_far() != self._collectives:
             return "it ran a collective"
-        now = _open_files() if self._open_files else {}
-        changed = (path for path, state in self._open_files.items() if now.get(path, state) != state)
-        if any(os.path.isfile(path) and not _is_cache(path) for path in (*self.written, *changed)):
-            return "it wrote to a file"
-        return self.sign
+        for path in (*sorted(self._written), *open_files.written_since(self._open_files)):
+            if os.path.isfile(path) and not _is_cache(path):
+                return f"it wrote to {path!r}"
+        return self._sign
 
 
-_watches: dict[int, list[_Watch]] = {}  # by thread, one for each call in progress
+_followers: dict[int, list[_Follower]] = {}  # by thread, one for each call in progress
 
 
 def _touches(path: Any, removes: bool = False) -> None:
-    if not isinstance(path, str | bytes | os.PathLike):
-        return
-    path = os.path.abspath(os.fsdecode(path))
-    for watch in _watches.get(threading.get_ident(), ()):
-        if not os.path.lexists(path):
-            watch.created.add(path)
-        is_own = path in watch.created or os.path.dirname(path) in watch.created or _is_cache(path)
-        if watch.forbids and not is_own and (removes or os.path.isfile(path)):
-            raise PermissionError(f"a replayed call may not change {path}; --natten-replay allows it")
-        if not removes:
-            watch.written.add(path)
-        elif not is_own:
-            watch.sign = "it removed a file"
+    if isinstance(path, str | bytes | os.PathLike):
+        for follower in _followers.get(threading.get_ident(), ()):
+            follower.touches(os.path.abspath(os.fsdecode(path)), removes)
 
 
 def _notes(sign: str) -> None:
-    for watch in _watches.get(threading.get_ident(), ()):
-        watch.sign = sign
+    for follower in _followers.get(threading.get_ident(), ()):
+        follower.notes(sign)
 
 
 def _is_building() -> bool:
@@ -121,7 +136,7 @@ def _is_building() -> bool:
 
 
 def _audit(event: str, details: tuple[Any, ...]) -> None:
-    if not _watches:
+    if not _followers:
         return
     opens_to_write = event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR)
     if opens_to_write or event in ("os.truncate", "sqlite3.connect", "os.mkdir"):
@@ -150,21 +165,24 @@ def listening() -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def watching(with_open_files: bool = False, forbids: bool = False) -> Iterator[_Watch]:
-    """With `forbids`, Python code that would change or remove an existing file raises instead."""
+def _following(follower: _F) -> Iterator[_F]:
     _add_audit_hook()
-    thread, watch = threading.get_ident(), _Watch(with_open_files, forbids)
-    _watches.setdefault(thread, []).append(watch)
+    thread = threading.get_ident()
+    _followers.setdefault(thread, []).append(follower)
     try:
-        yield watch
+        yield follower
     finally:
-        _watches[thread].pop()
-        if not _watches[thread]:
-            del _watches[thread]
+        _followers[thread].pop()
+        if not _followers[thread]:
+            del _followers[thread]
+
+
+def watching(with_open_files: bool) -> contextlib.AbstractContextManager[_Watch]:
+    return _following(_Watch(with_open_files))
 
 
 @contextlib.contextmanager
 def sparing_files() -> Iterator[None]:
-    """For a varied call, which may take a branch that no recorded one took."""
-    with listening(), watching(forbids=True):
+    """Python code that would change an existing file raises: a varied call may take a new branch."""
+    with listening(), _following(_Guard()):
         yield

@@ -1,5 +1,6 @@
 import json
 import shlex
+import sys
 from xml.etree import ElementTree
 
 import pytest
@@ -245,10 +246,36 @@ def test_an_op_that_acts_outside_its_tensors_is_replayed_only_on_request(pyteste
     flags = f"--natten-ops={namespace}", "--natten-checks=eager"
     result = pytester.runpytest(*flags, "--natten-html=report.html")
     assert result.ret == 1 and (pytester.path / "calls.log").read_text() == "."
-    result.stdout.fnmatch_lines([f"not checked: *wrote to a file*--natten-replay={namespace}::logged"])
-    assert "wrote to a file" in (pytester.path / "report.html").read_text(encoding="utf-8")
+    result.stdout.fnmatch_lines([f"not checked: *wrote to *calls.log*--natten-replay={namespace}::logged"])
+    assert "calls.log" in (pytester.path / "report.html").read_text(encoding="utf-8")
     assert pytester.runpytest(*flags, f"--natten-replay={namespace}::*").ret == 0
     assert pytester.runpytest(*flags, "--natten-replay=*", "--natten-no-replay=*::logged").ret == 1
+
+
+def test_the_runs_own_output_is_no_file_of_the_ops(pytester, namespace):
+    """Under `pytest -n2 > log 2>&1` a worker holds the log open while the controller writes to it."""
+    pytester.makepyfile(
+        f"""
+        import logging, os
+        import torch
+
+        @torch.library.custom_op("{namespace}::slow", mutates_args=())
+        def slow(x: torch.Tensor) -> torch.Tensor:
+            for descriptor in os.listdir("/proc/self/fd") if os.path.isdir("/proc") else ():
+                if os.path.realpath(f"/proc/self/fd/{{descriptor}}") == os.path.abspath("stderr"):
+                    os.write(int(descriptor), b"progress")
+            logging.warning("called")
+            return x.clone()
+
+        def test_slow():
+            slow(torch.ones(3))
+        """
+    )
+    flags = f"--natten-ops={namespace}", "--natten-checks=eager", "--log-file=run.log"
+    result = pytester.runpytest_subprocess(*flags)  # its stderr is a file of that name
+    result.stdout.fnmatch_lines(["1 check on 1 op: passed 1"])
+    assert "called" in (pytester.path / "run.log").read_text()
+    assert "progress" in result.stderr.str() or sys.platform != "linux"
 
 
 def test_no_replay_loses_a_file(pytester, namespace):

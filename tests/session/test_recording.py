@@ -1,7 +1,10 @@
 """Which calls are kept, and that keeping them is not seen."""
 
+import os
 import random
 import socket
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -128,15 +131,40 @@ def _connect(x, word):
         ("where", "/no/such/folder", lambda x, word: None, "where is a path"),
         ("where", "out.bin", lambda x, word: x.numpy().tofile(word), "where is a path"),
         ("group_name", "0", lambda x, word: None, "group_name names a process group"),
-        ("mode", "mean", _append, "it wrote to a file"),
-        ("mode", "mean", lambda x, word: torch.save(x, "dump.pt"), "it wrote to a file"),
+        ("mode", "mean", _append, "it wrote to './log'"),
+        ("mode", "mean", lambda x, word: torch.save(x, "dump.pt"), "it wrote to './dump.pt'"),
+        ("mode", "mean", lambda x, word: torch.save(x, "helper.cpython-311.pyc"), None),
         ("mode", "mean", _connect, "it opened a connection"),
     ],
 )
 def test_signs_of_acting_outside(taps, define, namespace, tmp_path, monkeypatch, name, word, action, sign):
     monkeypatch.chdir(tmp_path)
     define(f"act(Tensor x, str {name}) -> Tensor", lambda x, w: action(x, w) or x + 1)(torch.ones(2), word)
-    assert taps.calls.acting_outside.get(f"{namespace}::act") == sign
+    assert taps.calls.acting_outside.get(f"{namespace}::act") == (sign and sign.replace("./", f"{tmp_path}/"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a process's open files")
+@pytest.mark.parametrize(
+    ("mode", "action", "is_its_write"),
+    [
+        ("ab", lambda file, neighbour: file.write(b"new"), True),
+        ("r+b", lambda file, neighbour: os.pwrite(file.fileno(), b"new", 9), True),
+        ("ab", lambda file, neighbour: neighbour(), False),
+        ("rb", lambda file, neighbour: (neighbour(), file.read()), False),
+    ],
+)
+def test_another_process_may_write_to_an_open_file(taps, define, tmp_path, mode, action, is_its_write):
+    path = tmp_path / "shared.log"
+    path.write_text("old")
+    command = [sys.executable, "-c", f"input(); open({str(path)!r}, 'a').write('theirs')"]
+    with open(path, mode, buffering=0) as file, subprocess.Popen(command, stdin=subprocess.PIPE) as other:
+        op = define(
+            "act(Tensor x) -> Tensor", lambda x: (action(file, lambda: other.communicate(b"\n")), x + 1)[1]
+        )
+        op(torch.ones(2))
+        other.kill()
+    assert path.read_text() != "old"
+    assert list(taps.calls.acting_outside.values()) == [f"it wrote to '{path}'"] * is_its_write
 
 
 def test_a_collective_and_an_op_without_a_result_act_outside(taps, define):
