@@ -9,7 +9,7 @@ import pytest
 
 from pytest_natten._model.findings import Findings, Verdict
 from pytest_natten._model.results import Result
-from pytest_natten._pytest import accept, channel, configuration, gate, options, outputs, promises
+from pytest_natten._pytest import accept, channel, configuration, gate, junit, options, outputs, promises
 from pytest_natten._pytest.items import FAILED_BY_CHECK
 from pytest_natten._pytest.recording import controller as recording
 from pytest_natten._reports import github, github_annotations, terminal
@@ -98,6 +98,7 @@ class Conclusion:
         self._set_exit_status(session, findings)
         if not options.only_collects(config):
             outputs.write(self._outputs, findings)
+            junit.add_failure_of_run(config, findings)
             self._set_exit_status(session, findings)
 
     @staticmethod

@@ -50,6 +50,12 @@ def break_tally(findings: Findings, compiles: Compiles) -> str:
     return tally + ("" if compiles.frames or watched else " (nothing was compiled in this run)")
 
 
+def why_the_run_fails(findings: Findings) -> list[str]:
+    """What `Findings.fails_run` rests on."""
+    breaks = [break_tally(findings, findings.compiles)] if findings.compiles and findings.gate_failed else []
+    return [*findings.problems, *breaks, *(findings.accepted.refused if findings.accepted else ())]
+
+
 def partial_note(findings: Findings) -> str | None:
     return findings.partial and f"These results are partial, because {findings.partial}."
 

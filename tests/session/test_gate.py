@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import pytest
 
@@ -497,3 +498,9 @@ def test_unused_it_loads_neither_torch_nor_a_meter(pytester):
         """
     )
     subprocess.run([sys.executable, "-m", "pytest", "-p", "natten", "-q"], check=True, timeout=120)
+
+
+def test_a_failed_gate_is_in_junit(project):
+    project.run("--natten-graph-breaks", "--junitxml=junit.xml", status=1)
+    (failure,) = ElementTree.parse("junit.xml").iter("failure")
+    assert failure.text.startswith("2 breaks")

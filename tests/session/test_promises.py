@@ -1,6 +1,7 @@
 """A run is held to what it was asked to check, whatever its tests do."""
 
 import json
+from xml.etree import ElementTree
 
 import pytest
 
@@ -116,3 +117,36 @@ def test_an_earlier_report_is_kept_by_a_dry_run_and_not_by_a_failed_one(run, nam
     assert len(read_report()["results"]) == 2
     run(CALLS, f"--natten-ops={namespace}x")
     assert read_report()["exit_status"] == pytest.ExitCode.USAGE_ERROR
+
+
+@pytest.mark.parametrize("workers", ["-n0", pytest.param("-n1", marks=pytest.mark.slow)])
+def test_junit_is_red_when_the_run_is(run, namespace, workers):
+    def failures(source):
+        run(source, f"--natten-ops={namespace}", "--junitxml=junit.xml", workers)
+        suite = ElementTree.parse("junit.xml").find("testsuite")
+        found = {case.get("name"): failure.text for case in suite for failure in case.iter("failure")}
+        assert (int(suite.get("tests")), int(suite.get("failures"))) == (len(suite), len(found))
+        return found
+
+    assert failures(CALLS) == {}
+    assert failures("def test_nothing(): pass") == {
+        "run": "no op was checked: no test called an op of the namespace in this process"
+    }
+
+
+def test_the_last_try_of_a_rerun_test_counts(project, run, read_report):
+    project.makeconftest(  # as pytest-rerunfailures reports
+        """
+        from _pytest.runner import runtestprotocol
+
+        def pytest_runtest_protocol(item, nextitem):
+            for report in runtestprotocol(item, log=False):
+                report.outcome = "rerun" if report.failed else report.outcome
+                item.ihook.pytest_runtest_logreport(report=report)
+            item._initrequest()
+        """
+    )
+    source = "ops = [mylib.good, mylib.bad]\ndef test_flaky(assert_conforms):\n"
+    source += "    assert_conforms(ops.pop(), (torch.ones(3, 4),))"
+    assert run(source, checks="fake.strides").ret == 0
+    assert [result["status"] for result in read_report()["results"]] == ["passed"]
