@@ -19,13 +19,16 @@ class Option(NamedTuple):
     help: str
     # An empty flag, as an unset CI variable gives, would turn something off. Other empty flags are ignored.
     needs_value: bool = False
+    adds_to_ini: bool = False  # other flags replace the ini value
 
 
 OPTIONS = {
     "ops": Option("list", "NAMESPACE", "record the suite's calls to these ops, and check them", True),
     "functions": Option("list", "PACKAGE", "the same for its autograd.Functions and Triton launchers", True),
     "replay": Option("list", "OP", "check this recorded op although it may act outside its tensors"),
-    "no-replay": Option("list", "OP", "never call this recorded op again; adds to the ini", True),
+    "no-replay": Option(
+        "list", "OP", "never call this recorded op again; adds to the ini", True, adds_to_ini=True
+    ),
     "checks": Option("list", "NAME", "run these checks or families; 'default' and 'all' are names too"),
     "skip": Option("list", "NAME", "leave out these checks or families"),
     "require": Option("list", "NAME", "fail unless these checks or families run", True),
@@ -107,7 +110,7 @@ def ini_lines(config: pytest.Config, name: str) -> list[str]:
 def _lines(config: pytest.Config, name: str) -> list[str]:
     """An ini file has no quotes and no trailing comments, but people write both."""
     flags = flag_lines(config, name)
-    if flags and name != "no-replay":  # no flag may lift that protection
+    if flags and not OPTIONS[name].adds_to_ini:
         return flags if OPTIONS[name].kind == "list" else flags[-1:]
     bare = (
         re.sub(r"""^("[^"]*"|'[^']*')?(.*?)(?:^|\s)[#;].*""", r"\1\2", t) for t in ini_lines(config, name)

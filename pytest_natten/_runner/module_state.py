@@ -88,28 +88,39 @@ def _imported_by(code: types.CodeType, module: types.ModuleType) -> Iterator[typ
         yield from filter(None, map(sys.modules.get, (name, f"{module.__package__}.{name}".rstrip("."))))
 
 
+def _read_by(code: types.CodeType, module: types.ModuleType) -> dict[Variable, object]:
+    owners, names = (module, *_imported_by(code, module)), _names(code)
+    return {path: value for each in owners for path, value in _variables(each, (each.__name__,), names)}
+
+
+def _assigned_by(code: types.CodeType, module: str, read: Mapping[Variable, object]) -> Iterator[Variable]:
+    """The globals that it assigns, and the dicts that it fills."""
+    steps = list(dis.get_instructions(code))
+    yield from ((module, step.argval) for step in steps if step.opname == "STORE_GLOBAL")
+    stores = (place for place, step in enumerate(steps) if step.opname == "STORE_SUBSCR")
+    filled = [step.argval for place in stores for step in steps[max(place - 3, 0) : place]]
+    yield from (path for path, value in read.items() if type(value) is dict and path[-1] in filled)
+
+
+def _attributes_set_by(code: types.CodeType) -> set[str]:
+    if "ctx" in code.co_varnames:  # what a forward stores there is often a copy of the very switch
+        return set()
+    return {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_ATTR"}
+
+
 def _reached(ran: dict[types.CodeType, dict[str, Any]], classes: set[type]) -> dict[Variable, object]:
     """The variables that this code names, or any function that it names, but does not itself assign."""
     found: dict[Variable, object] = {}
-    attributes: set[str] = set()
-    named: set[str] = set()
     queue = [(code, module) for code, members in ran.items() if (module := _module_of(members))]
     for code, module in queue:
-        names, steps = _names(code), list(dis.get_instructions(code))
-        owners = (module, *_imported_by(code, module))
-        reached = {path: v for each in owners for path, v in _variables(each, (each.__name__,), names)}
-        found.update(reached)
-        named |= names
-        _assigned.update((module.__name__, s.argval) for s in steps if s.opname == "STORE_GLOBAL")
-        stores = (place for place, step in enumerate(steps) if step.opname == "STORE_SUBSCR")
-        filled = [step.argval for place in stores for step in steps[max(place - 3, 0) : place]]
-        _assigned.update(path for path, v in reached.items() if type(v) is dict and path[-1] in filled)
-        if "ctx" not in code.co_varnames:  # what a forward stores there is often a copy of the very switch
-            attributes.update(s.argval for s in steps if s.opname == "STORE_ATTR")
-        for function in filter(inspect.isfunction, reached.values()):
+        found |= (read := _read_by(code, module))
+        _assigned.update(_assigned_by(code, module.__name__, read))
+        for function in filter(inspect.isfunction, read.values()):
             entry = function.__code__, _module_of(function.__globals__)
             if entry[1] and entry not in queue and len(queue) < _MAX_FUNCTIONS:
                 queue.append((entry[0], entry[1]))
+    named = {name for code, _ in queue for name in _names(code)}
+    attributes = {name for code, _ in queue for name in _attributes_set_by(code)}
     for base in {base for each in classes for base in each.__mro__}:
         found.update(_variables(base, (base.__module__, *base.__qualname__.split(".")), named))
     return {

@@ -8,6 +8,7 @@ import time
 
 import pytest
 import torch
+from torch.utils.file_baton import FileBaton
 
 from pytest_natten import check_op
 from pytest_natten._runner import nursery, spawned
@@ -261,3 +262,16 @@ def test_a_compile_that_never_ends_is_a_hang():
 
     (result,) = check_op(compile_kernel, (torch.ones(4),), checks=["eager"], timeout=0.5).results
     assert result.code == "hang"
+
+
+@pytest.mark.slow
+def test_a_stale_build_lock_is_named(tmp_path):
+    (tmp_path / "lock").touch()
+
+    def builds_for_empty_inputs(x):
+        if not len(x):
+            FileBaton(str(tmp_path / "lock")).wait()
+        return 2 * x
+
+    (result,) = check_op(builds_for_empty_inputs, (torch.ones(4),), checks=["eager"], timeout=0.5).results
+    assert result.code == "hang" and "delete `lock` in the extension's build folder" in result.message

@@ -143,3 +143,8 @@ def test_no_check_for_gpus_fails_the_control_op(check):
     control = control_for(check, subject, "spawn")
     (result,) = run_checks(control, Selection(control.spec, [check.name]))
     assert result.status == "passed" or (result.status == "skipped" and check.occasional)
+
+
+def test_a_capture_is_not_tried_without_a_process_to_lose():
+    (result,) = check_op(ops.guarded, (randn(4),), checks=["device.graph"], isolation="none").results
+    assert result.status == "skipped" and "no process of their own" in result.message
