@@ -59,9 +59,9 @@ def _leak(leaked: dict[str, tuple[Any, Any]], grad: Sequence[str] = ()) -> Misma
 
 
 def _leak_from(case: Case, name: str, value: Any) -> Mismatch | None:
-    """A kernel that "restores" a setting to the usual value shows only from an unusual one."""
-    usual, call = state.snapshot(), case.call.copy()
-    if name not in usual:
+    """A kernel that sets a value shows only from another one."""
+    usual, call = state.snapshot(case.session.device), case.call.copy()
+    if usual.get(name, value) == value:
         return None
     try:
         state.write(name, value)
@@ -109,8 +109,9 @@ def global_state(case: Case) -> Mismatch | None:
         Graph(case, case.call.copy(), labels).gradients()
         if case.session.leaked:
             return _leak(case.session.leaked, labels)
-    unusual = [other_threads, *_UNUSUAL.items()]
-    return next(filter(None, (_leak_from(case, *setting) for setting in unusual)), None)
+    # The kernel may "restore" a default, or an earlier test's call of it may have changed one already.
+    starts = [other_threads, *_UNUSUAL.items(), *state.changed_from_default(case.session.device).items()]
+    return next(filter(None, (_leak_from(case, *setting) for setting in starts)), None)
 
 
 def _overwrite(call: Call, source: Call) -> bool:
@@ -223,7 +224,7 @@ def _drift(case: Case, second: Values) -> Difference | None:
     return Comparison(case, first, measured=False).first_difference(last)
 
 
-@check("state.calls", inputs=planner.core, compares=True)
+@check("state.calls", inputs=planner.core, compares=True, needs_cold_caches=True)
 def calls_are_independent(case: Case) -> Mismatch | None:
     """A result depends on the arguments alone: no stale cache, counter or reused buffer."""
     case.skip_unless_it_repeats()

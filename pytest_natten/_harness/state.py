@@ -22,10 +22,11 @@ MATMUL_USES_TF32 = "(torch.backends.cuda.matmul.fp32_precision == 'tf32')"
 class Setting(NamedTuple):
     read: Callable[[], Any]
     write: Callable[[Any], Any]
+    default: Any = False  # None if it depends on the machine
 
 
-def _attribute(owner: object, name: str) -> Setting:
-    return Setting(partial(getattr, owner, name), partial(setattr, owner, name))
+def _attribute(owner: object, name: str, default: object) -> Setting:
+    return Setting(partial(getattr, owner, name), partial(setattr, owner, name), default)
 
 
 def _flushes_denormals() -> bool:
@@ -53,14 +54,14 @@ def _sdpa_flag(name: str) -> tuple[str, Setting]:
     read, write = (
         getattr(torch.backends.cuda, each) for each in (f"{name}_sdp_enabled", f"enable_{name}_sdp")
     )
-    return f"torch.backends.cuda.{name}_sdp_enabled()", Setting(read, write)
+    return f"torch.backends.cuda.{name}_sdp_enabled()", Setting(read, write, True)
 
 
 # Keyed by the expression that reads the setting.
 SETTINGS = {
-    "torch.get_default_dtype()": Setting(torch.get_default_dtype, torch.set_default_dtype),
-    "torch.get_num_threads()": Setting(torch.get_num_threads, set_thread_count),
-    "torch.is_grad_enabled()": Setting(torch.is_grad_enabled, torch.set_grad_enabled),
+    "torch.get_default_dtype()": Setting(torch.get_default_dtype, torch.set_default_dtype, torch.float32),
+    "torch.get_num_threads()": Setting(torch.get_num_threads, set_thread_count, None),
+    "torch.is_grad_enabled()": Setting(torch.is_grad_enabled, torch.set_grad_enabled, True),
     "torch.is_autocast_enabled('cpu')": Setting(
         partial(torch.is_autocast_enabled, "cpu"), partial(torch.set_autocast_enabled, "cpu")
     ),
@@ -72,12 +73,14 @@ SETTINGS = {
     ),
     "torch.is_anomaly_enabled()": Setting(torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     "torch.get_float32_matmul_precision()": Setting(
-        torch.get_float32_matmul_precision, torch.set_float32_matmul_precision
+        torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest"
     ),
-    "torch.get_default_device()": Setting(_default_device, _set_default_device),
-    "torch.backends.mkldnn.enabled": _attribute(torch.backends.mkldnn, "enabled"),
+    "torch.get_default_device()": Setting(_default_device, _set_default_device, _CPU),
+    "torch.backends.mkldnn.enabled": _attribute(torch.backends.mkldnn, "enabled", True),
     **{
-        f"torch.backends.cudnn.{name}": _attribute(torch.backends.cudnn, name)
+        f"torch.backends.cudnn.{name}": _attribute(
+            torch.backends.cudnn, name, name in ("enabled", "allow_tf32")
+        )
         for name in ("benchmark", "enabled", "deterministic", "allow_tf32")
     },
     MATMUL_USES_TF32: Setting(lambda: torch.backends.cuda.matmul.fp32_precision == "tf32", _set_tf32),
@@ -87,18 +90,18 @@ SETTINGS = {
 # Reading these starts the accelerator. Setting a stream also makes its device the current one.
 _ON_ACCELERATOR = {
     "torch.accelerator.current_device_index()": Setting(
-        torch.accelerator.current_device_index, torch.accelerator.set_device_index
+        torch.accelerator.current_device_index, torch.accelerator.set_device_index, None
     ),
     "torch.accelerator.current_stream()": Setting(
-        torch.accelerator.current_stream, torch.accelerator.set_stream
+        torch.accelerator.current_stream, torch.accelerator.set_stream, None
     ),
 }
 CONVOLUTION_PRECISION = "torch.backends.cudnn.conv.fp32_precision"
 # Every call reads the settings twice, so a CPU op is spared these.
 GPU_PRECISIONS = {
-    CONVOLUTION_PRECISION: _attribute(torch.backends.cudnn.conv, "fp32_precision"),  # type: ignore[attr-defined]
+    CONVOLUTION_PRECISION: _attribute(torch.backends.cudnn.conv, "fp32_precision", "tf32"),  # type: ignore[attr-defined]
     **{
-        f"torch.backends.cuda.matmul.{name}": _attribute(torch.backends.cuda.matmul, name)
+        f"torch.backends.cuda.matmul.{name}": _attribute(torch.backends.cuda.matmul, name, True)
         for name in ("allow_bf16_reduced_precision_reduction", "allow_fp16_reduced_precision_reduction")
     },
 }
@@ -117,6 +120,12 @@ def read(names: Iterable[str]) -> dict[str, Any]:
 
 def snapshot(device: torch.device = _CPU) -> dict[str, Any]:
     return read(SETTINGS if device.type == "cpu" else ALL_SETTINGS)
+
+
+def changed_from_default(device: torch.device) -> dict[str, Any]:
+    """The defaults of the settings that have another value now."""
+    found = ((name, ALL_SETTINGS[name].default, value) for name, value in snapshot(device).items())
+    return {name: default for name, default, value in found if default not in (None, value)}
 
 
 def write(name: str, value: Any) -> None:

@@ -12,27 +12,19 @@ from typing import Any, TypeVar
 
 import torch
 
-from pytest_natten._inputs import names, open_files
+from pytest_natten._inputs import caches, names, open_files
 from pytest_natten._inputs.call import Call, leaves
 from pytest_natten._torch_private import ops, taps
 
 _LOOKS_LIKE_A_PATH = re.compile(r"^(~|\.{0,2})/\w|^[A-Za-z]:\\|^\w+://")
-# What a kernel writes when it is compiled or imported on first use.
-_CACHE = re.compile(
-    r"__pycache__|\.pyc\b|[/\\]\.(cache|cupy|nv)[/\\]|\.triton|torchinductor|torch_extensions|^/dev/"
+# These write what a kernel needs on first use, wherever they are told to, or a log, which is off in a replay.
+_HOUSEKEEPERS = re.compile(
+    r"^(logging|importlib|triton|numba|cupy|torch\._inductor|torch\.utils\.(cpp_extension|file_baton))\b"
 )
 _BUILDERS = re.compile(
     r"^(torch|triton|numba|cupy|setuptools|distutils|ctypes|platform|cpuinfo)\b|jit|compil"
 )
 _COMPILERS = re.compile(r"(\b(n?v?cc|gcc|clang|hipcc|ptxas|ninja|c?make|ldconfig|nvidia-smi)\b|\b[cg]\+\+)")
-_CACHE_VARIABLES = (
-    "TRITON_CACHE_DIR",
-    "TORCHINDUCTOR_CACHE_DIR",
-    "TORCH_EXTENSIONS_DIR",
-    "CUPY_CACHE_DIR",
-    "NUMBA_CACHE_DIR",
-    "XDG_CACHE_HOME",
-)
 
 _F = TypeVar("_F", bound="_Follower")
 
@@ -49,16 +41,11 @@ def in_arguments(op: Any, call: Call) -> str | None:
                 continue
             if name in names.PROCESS_GROUP:
                 return f"{name} names a process group"
-            is_file = os.path.isfile(leaf) or ("/" in leaf and os.path.isdir(os.path.dirname(leaf)))
-            if is_file or name in names.PLACE or _LOOKS_LIKE_A_PATH.search(leaf):
+            is_file = os.path.isfile(leaf) and not open_files.is_output(leaf)  # kind="log", and `> log`
+            is_in_a_folder = "/" in leaf and os.path.isdir(os.path.dirname(leaf))
+            if is_file or is_in_a_folder or name in names.PLACE or _LOOKS_LIKE_A_PATH.search(leaf):
                 return f"{name} is a path"
     return None
-
-
-def _is_cache(path: str) -> bool:
-    return bool(_CACHE.search(path)) or path.startswith(
-        tuple(filter(None, map(os.environ.get, _CACHE_VARIABLES)))
-    )
 
 
 class _Follower:
@@ -75,7 +62,7 @@ class _Follower:
         pass
 
     def _is_own(self, path: str) -> bool:
-        return path in self._created or os.path.dirname(path) in self._created or _is_cache(path)
+        return path in self._created or os.path.dirname(path) in self._created or caches.holds(path)
 
 
 class _Guard(_Follower):
@@ -91,7 +78,7 @@ class _Watch(_Follower):
         self._written: set[str] = set()
         self._sign: str | None = None
         self._collectives = taps.collectives_so_far()
-        self._open_files = open_files.state() if with_open_files else {}
+        self._open_files = open_files.OpenFiles() if with_open_files else None
 
     def touches(self, path: str, removes: bool) -> None:
         super().touches(path, removes)
@@ -107,8 +94,8 @@ class _Watch(_Follower):
         """It misses files that native code opens. A file that is gone by now was a scratch file."""
         if taps.collectives_so_far() != self._collectives:
             return "it ran a collective"
-        for path in (*sorted(self._written), *open_files.written_since(self._open_files)):
-            if os.path.isfile(path) and not _is_cache(path):
+        for path in (*sorted(self._written), *(self._open_files.written() if self._open_files else ())):
+            if os.path.isfile(path) and not caches.holds(path):
                 return f"it wrote to {path!r}"
         return self._sign
 
@@ -116,8 +103,19 @@ class _Watch(_Follower):
 _followers: dict[int, list[_Follower]] = {}  # by thread, one for each call in progress
 
 
+def _is_housekeeping() -> bool:
+    """Judged by the innermost caller that is no helper from the standard library."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        module = frame.f_globals.get("__name__", "")
+        if _HOUSEKEEPERS.match(module):
+            return True
+        if module != __name__ and module.partition(".")[0] not in sys.stdlib_module_names:
+            break
+    return False
+
+
 def _touches(path: Any, removes: bool = False) -> None:
-    if isinstance(path, str | bytes | os.PathLike):
+    if isinstance(path, str | bytes | os.PathLike) and not _is_housekeeping():
         for follower in _followers.get(threading.get_ident(), ()):
             follower.touches(os.path.abspath(os.fsdecode(path)), removes)
 

@@ -1,12 +1,13 @@
 """Which of the files that this process holds open it has written to. Linux alone lists them."""
 
 import contextlib
+import logging
 import os
+import re
 import stat
+from pathlib import Path
 
 _DESCRIPTORS = "/proc/self/fd"
-
-State = dict[tuple[int, str], tuple[int, ...]]  # by descriptor and path
 
 _output: set[tuple[int, int]] = set()
 
@@ -23,9 +24,13 @@ def _identities(*files: int | str) -> set[tuple[int, int]]:
     return found
 
 
-def ignore_output(*logs: str) -> None:
+def ignore_output() -> None:
     """Call it while nothing is captured: the run's other processes write to these files at any time."""
-    _output.update(_identities(1, 2, *logs))
+    _output.update(_identities(1, 2))
+
+
+def is_output(path: str) -> bool:
+    return not _output.isdisjoint(_identities(path))
 
 
 def _progress(descriptor: int, status: os.stat_result) -> tuple[int, ...]:
@@ -40,8 +45,8 @@ def _progress(descriptor: int, status: os.stat_result) -> tuple[int, ...]:
     return status.st_size, status.st_mtime_ns
 
 
-def state() -> State:
-    found: State = {}
+def _progress_by_file() -> dict[tuple[int, str], tuple[int, ...]]:
+    found = {}
     output = _output | _identities(1, 2)
     for descriptor in map(int, os.listdir(_DESCRIPTORS)) if os.path.isdir(_DESCRIPTORS) else ():
         with contextlib.suppress(OSError):
@@ -51,6 +56,28 @@ def state() -> State:
     return found
 
 
-def written_since(before: State) -> list[str]:
-    now = state() if before else {}
-    return [file[1] for file, progress in before.items() if now.get(file, progress) != progress]
+def _writes_of_this_thread() -> list[str]:
+    """Its count of system calls that write. Empty if the kernel keeps none."""
+    with contextlib.suppress(OSError):
+        return re.findall(r"syscw: (\d+)", Path("/proc/thread-self/io").read_text())
+    return []
+
+
+def _logs() -> set[tuple[int, int]]:
+    loggers = logging.root, *logging.root.manager.loggerDict.values()
+    handlers = (handler for logger in loggers for handler in getattr(logger, "handlers", ()))
+    return _identities(*(each.baseFilename for each in handlers if isinstance(each, logging.FileHandler)))
+
+
+class OpenFiles:
+    def __init__(self) -> None:
+        self._before = _progress_by_file()
+        self._writes = _writes_of_this_thread() if self._before else []
+
+    def written(self) -> list[str]:
+        """Since this was made. Logs are left out, because logging is off in a replay."""
+        if not self._before or (self._writes and self._writes == _writes_of_this_thread()):
+            return []
+        now = _progress_by_file()
+        changed = (file[1] for file, progress in self._before.items() if now.get(file, progress) != progress)
+        return [path for path in changed if _logs().isdisjoint(_identities(path))]

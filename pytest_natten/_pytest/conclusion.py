@@ -98,7 +98,7 @@ class Conclusion:
         self._set_exit_status(session, findings)
         if not options.only_collects(config):
             outputs.write(self._outputs, findings)
-            junit.add_failure_of_run(config, findings)
+            junit.complete(config, findings)
             self._set_exit_status(session, findings)
 
     @staticmethod

@@ -1,22 +1,31 @@
-"""Puts what fails a run, but no test, into JUnit's XML. Some CI systems judge a job by that file alone."""
+"""Adds to JUnit's XML what no test reports. Some CI systems judge a job by that file alone."""
+
+from collections.abc import Iterator
+from typing import Any
 
 import pytest
 
 from pytest_natten._model.findings import Findings
 from pytest_natten._reports import wording
 
-_NODE_ID = "natten::run"
+
+def _reports(name: str, outcome: Any, reason: Any) -> Iterator[pytest.TestReport]:
+    node_id, place = f"natten::{name}", ("natten", None, name)
+    yield pytest.TestReport(node_id, place, {}, outcome, reason, "call")
+    yield pytest.TestReport(node_id, place, {}, "passed", None, "teardown")
 
 
-def add_failure_of_run(config: pytest.Config, findings: Findings) -> None:
-    """Call it after pytest has written the file: it makes pytest's writer add one test, and write again."""
+def _extra_reports(findings: Findings) -> Iterator[pytest.TestReport]:
+    for op, reason in findings.unchecked.items():
+        yield from _reports(f"check[{op}]", "skipped", ("natten", 0, reason))
+    if findings.fails_run:
+        yield from _reports("run", "failed", "\n".join(wording.why_the_run_fails(findings)))
+
+
+def complete(config: pytest.Config, findings: Findings) -> None:
+    """Call it after pytest has written the file: it makes pytest's writer add tests, and write again."""
     writers = (each for each in config.pluginmanager.get_plugins() if type(each).__name__ == "LogXML")
-    if not (findings.fails_run and (writer := next(writers, None))):
-        return
-    place, reasons = ("natten", None, "run"), "\n".join(wording.why_the_run_fails(findings))
-    for report in (
-        pytest.TestReport(_NODE_ID, place, {}, "failed", reasons, "call"),
-        pytest.TestReport(_NODE_ID, place, {}, "passed", None, "teardown"),
-    ):
-        writer.pytest_runtest_logreport(report)
-    writer.pytest_sessionfinish()
+    if (writer := next(writers, None)) and (reports := list(_extra_reports(findings))):
+        for report in reports:
+            writer.pytest_runtest_logreport(report)
+        writer.pytest_sessionfinish()

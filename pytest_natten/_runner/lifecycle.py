@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from pytest_natten._harness import devices
@@ -56,10 +55,7 @@ class Workers:
         self._worker = None
 
     def afresh(self, isolation: str) -> contextlib.closing["Workers"]:
-        """Others, which know nothing of the op yet."""
-        settings = replace(self.subject.settings, isolation=isolation)
-        subject = replace(self.subject, settings=settings, learned={}, deaths={}, asserted={})
-        return contextlib.closing(Workers(subject, self._selection))
+        return contextlib.closing(Workers(self.subject.afresh(isolation), self._selection))
 
     def _new_worker(self, role: str) -> Worker:
         if self.isolation == "spawn":

@@ -188,11 +188,11 @@ class Taps:
 
     def _tap(self, name: str, op: ops.OpOverload) -> None:
         self.seen.add(name)
-        composite = ops.has_kernel(op, "CompositeImplicitAutograd")
-        if composite and not any(ops.has_kernel(op, key) for key in ("CPU", "CUDA", "Autograd")):
-            keys = ["AutogradCPU", "AutogradCUDA"]  # it is taken apart there, and never gets further down
-        else:
-            keys = ["BackendSelect"]
+        keys = ["BackendSelect"]
+        if ops.has_kernel(op, "CompositeImplicitAutograd"):
+            # It is taken apart there, and gets further down only in inference mode.
+            devices = (device for device in ("CPU", "CUDA") if not ops.has_kernel(op, device))
+            keys += [] if ops.has_kernel(op, "Autograd") else [f"Autograd{device}" for device in devices]
         library = torch.library.Library(name.partition("::")[0], "IMPL")
         for key in keys:
             own = key != "BackendSelect" or ops.has_kernel(op, key)

@@ -1,5 +1,8 @@
 """`state.global` on the switches of torch's GPU back ends, which a CPU build has too."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -49,3 +52,31 @@ def test_frozen_flags_are_no_obstacle():
         return status, state.snapshot() == before, torch.backends.flags_frozen()
 
     assert isolated(run) == ("passed", True, True)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda: torch.set_default_dtype(torch.float64),
+        lambda: torch.set_float32_matmul_precision("high"),
+        lambda: torch.set_flush_denormal(True),
+        lambda: setattr(torch.backends.cudnn, "benchmark", True),
+        lambda: setattr(torch.backends.cudnn, "allow_tf32", False),
+        lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", True),
+        lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32"),
+        lambda: torch.backends.cuda.enable_flash_sdp(False),
+    ],
+)
+def test_a_change_is_found_after_an_earlier_test_has_made_it(change):
+    def run():
+        change()
+        return verdict(change).code, verdict(lambda: None).status
+
+    assert isolated(run) == ("changes_setting", "passed")
+
+
+def test_the_defaults_are_torchs():
+    script = "from pytest_natten._harness import state as s\n"
+    script += "for name, value in s.read({**s.SETTINGS, **s.GPU_PRECISIONS}).items():\n"
+    script += "    assert s.ALL_SETTINGS[name].default in (None, value), name"
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -74,6 +74,19 @@ def reads_much(x):
     x = _on_long_inputs(x) if len(x) > 8 else x
     return Doubled.apply(Scale()(x)) * OPTIONS["sign"] * TABLE / 2
 
+_powers, _powers_by_base = None, {}
+
+def stale_powers(x, base=10.0):
+    global _powers
+    if _powers is None:
+        _powers = torch.tensor(base).log()
+    return x * _powers
+
+def keyed_powers(x, base=10.0):
+    if base not in _powers_by_base:
+        _powers_by_base[base] = torch.tensor(base).log()
+    return x * _powers_by_base[base]
+
 address = 0
 
 def reads_a_workspace(x):
@@ -275,3 +288,11 @@ def test_a_stale_build_lock_is_named(tmp_path):
 
     (result,) = check_op(builds_for_empty_inputs, (torch.ones(4),), checks=["eager"], timeout=0.5).results
     assert result.code == "hang" and "delete `lock` in the extension's build folder" in result.message
+
+
+@pytest.mark.parametrize(("name", "code"), [("stale_powers", "depends_on_order"), ("keyed_powers", None)])
+def test_a_cache_that_an_earlier_test_has_filled_is_still_judged(library, name, code):
+    op, x = getattr(library, name), torch.randn(4)
+    op(x)
+    (result,) = check_op(op, (x, 10.0), checks=["state.calls"]).results
+    assert (result.code, result.is_judged, result.caveat) == (code, True, None)

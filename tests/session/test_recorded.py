@@ -244,7 +244,9 @@ def test_an_op_that_acts_outside_its_tensors_is_replayed_only_on_request(pyteste
         """
     )
     flags = f"--natten-ops={namespace}", "--natten-checks=eager"
-    result = pytester.runpytest(*flags, "--natten-html=report.html")
+    result = pytester.runpytest(*flags, "--natten-html=report.html", "--junitxml=junit.xml")
+    (skip,) = ElementTree.parse("junit.xml").iterfind(f".//*[@name='check[{namespace}::logged]']/skipped")
+    assert "calls.log" in skip.get("message")
     assert result.ret == 1 and (pytester.path / "calls.log").read_text() == "."
     result.stdout.fnmatch_lines([f"not checked: *wrote to *calls.log*--natten-replay={namespace}::logged"])
     assert "calls.log" in (pytester.path / "report.html").read_text(encoding="utf-8")
@@ -260,7 +262,7 @@ def test_the_runs_own_output_is_no_file_of_the_ops(pytester, namespace):
         import torch
 
         @torch.library.custom_op("{namespace}::slow", mutates_args=())
-        def slow(x: torch.Tensor) -> torch.Tensor:
+        def slow(x: torch.Tensor, stream: str) -> torch.Tensor:
             for descriptor in os.listdir("/proc/self/fd") if os.path.isdir("/proc") else ():
                 if os.path.realpath(f"/proc/self/fd/{{descriptor}}") == os.path.abspath("stderr"):
                     os.write(int(descriptor), b"progress")
@@ -268,7 +270,7 @@ def test_the_runs_own_output_is_no_file_of_the_ops(pytester, namespace):
             return x.clone()
 
         def test_slow():
-            slow(torch.ones(3))
+            slow(torch.ones(3), "stderr")
         """
     )
     flags = f"--natten-ops={namespace}", "--natten-checks=eager", "--log-file=run.log"

@@ -1,13 +1,23 @@
 """Which calls are kept, and that keeping them is not seen."""
 
+import colorsys
+import contextlib
+import importlib
+import logging
 import os
 import random
 import socket
 import subprocess
 import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from logging.handlers import RotatingFileHandler
+from pathlib import Path
 
 import pytest
 import torch
+from torch.utils import cpp_extension
+from torch.utils.file_baton import FileBaton
 
 from pytest_natten import activation_memory, count_flops, op_profile
 from pytest_natten._inputs import effects, recording, stored_calls
@@ -83,6 +93,15 @@ def test_ops_are_listed_only_after_something_was_loaded(taps, define, monkeypatc
     assert taps.calls.kept
 
 
+@pytest.mark.parametrize("key", ["CPU", "CompositeImplicitAutograd", "CompositeExplicitAutograd"])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_call_is_kept_in_every_grad_mode(taps, define, key, mode):
+    op = define("shift(Tensor x) -> Tensor", lambda x: x + 1, key)
+    with mode():
+        assert op(torch.ones(2)).tolist() == [2, 2]
+    assert [len(calls) for calls in taps.calls.kept.values()] == [1]
+
+
 def test_no_meter_sees_the_recording(taps, define):
     op = define("product(Tensor x) -> Tensor", lambda x: x @ x, "CompositeImplicitAutograd")
     x = torch.ones(64, 64, requires_grad=True)
@@ -108,10 +127,29 @@ def _append(x, word):
 
 
 def _scratch(x, word):
-    import tempfile
-
     with tempfile.NamedTemporaryFile() as file:
         file.write(b"x")
+
+
+def _log(x, word):
+    with contextlib.closing(RotatingFileHandler("app.log", maxBytes=1, backupCount=1)) as handler:
+        for _ in range(2):
+            handler.handle(logging.makeLogRecord({"msg": word}))
+
+
+def _build(x, word):
+    cpp_extension._maybe_write("build.ninja", word)
+    baton = FileBaton("lock")
+    baton.try_acquire()
+    baton.release()
+
+
+def _import(x, word):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "dont_write_bytecode", False)
+        patch.setattr(sys, "pycache_prefix", os.getcwd())
+        importlib.reload(colorsys)
+    assert list(Path().rglob("*.pyc"))
 
 
 def _connect(x, word):
@@ -133,7 +171,9 @@ def _connect(x, word):
         ("group_name", "0", lambda x, word: None, "group_name names a process group"),
         ("mode", "mean", _append, "it wrote to './log'"),
         ("mode", "mean", lambda x, word: torch.save(x, "dump.pt"), "it wrote to './dump.pt'"),
-        ("mode", "mean", lambda x, word: torch.save(x, "helper.cpython-311.pyc"), None),
+        ("mode", "mean", _log, None),
+        ("mode", "mean", _build, None),
+        ("mode", "mean", _import, None),
         ("mode", "mean", _connect, "it opened a connection"),
     ],
 )
@@ -165,6 +205,28 @@ def test_another_process_may_write_to_an_open_file(taps, define, tmp_path, mode,
         other.kill()
     assert path.read_text() != "old"
     assert list(taps.calls.acting_outside.values()) == [f"it wrote to '{path}'"] * is_its_write
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/thread-self/io"), reason="no count of a thread's writes")
+def test_another_thread_may_write_to_an_open_file(taps, define, tmp_path):
+    with open(tmp_path / "events", "ab", buffering=0) as file, ThreadPoolExecutor(1) as other:
+        define("act(Tensor x) -> Tensor", lambda x: x + other.submit(file.write, b".").result())(
+            torch.ones(2)
+        )
+    assert taps.calls.kept and not taps.calls.acting_outside
+
+
+@pytest.mark.parametrize(
+    ("cache", "file", "is_protected"),
+    [("cache", "cache/kernel", False), ("cache", "cache2/stats", True), (".", "data/stats", True)],
+)
+def test_a_cache_is_a_folder_of_its_own(taps, define, tmp_path, monkeypatch, cache, file, is_protected):
+    (work := tmp_path / ".cache" / "project").mkdir(parents=True)
+    monkeypatch.chdir(work)
+    monkeypatch.setenv("XDG_CACHE_HOME", os.path.abspath(cache))
+    Path(file).parent.mkdir()
+    define("act(Tensor x) -> Tensor", lambda x: x + Path(file).write_text("."))(torch.ones(2))
+    assert bool(taps.calls.acting_outside) == is_protected
 
 
 def test_a_collective_and_an_op_without_a_result_act_outside(taps, define):

@@ -39,19 +39,13 @@ def _last_name(op: str) -> str:
     return re.split("[.:]", op)[-1].lower()
 
 
-def _log_files(config: pytest.Config) -> list[str]:
-    if not config.pluginmanager.has_plugin("logging"):
-        return []
-    return [config.getoption("log_file") or config.getini("log_file") or ""]
-
-
 class Recorder:
     def __init__(
         self, config: pytest.Config, namespaces: list[str], packages: list[str], exchange: Exchange | None
     ) -> None:
         self._config, self._namespaces, self._exchange = config, namespaces, exchange
         self._worker = getattr(config, "workerinput", {}).get("workerid", "")
-        open_files.ignore_output(*_log_files(config))
+        open_files.ignore_output()
         self._recording = Recording()
         self._taps = Taps(namespaces, self._recording.listen)
         # Before collection, since a test module may bind a function to a name or a parameter of its own.
