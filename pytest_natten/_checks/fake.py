@@ -44,6 +44,8 @@ def run_fake(case: Case, function: Any, call: Call) -> FakeAnswer:
 def _answers(case: Case) -> Iterator[tuple[InnerCall, FakeAnswer]]:
     judged = False
     for inner in inner_calls(case):
+        if any(t.is_nested and t.layout == torch.strided for t in inner.call.all_tensors.values()):
+            continue  # torch has no fake ones
         inner.fake = inner.fake or run_fake(case, inner.op, inner.call)
         error = inner.fake.error
         # Torch itself knows which of its own ops cannot be faked, and works round them.

@@ -95,7 +95,6 @@ class Check:
     sees_refusals: bool = False  # it is also called on inputs that the op refuses
     owns: str | None = None  # "eager", "backward" or "stray": it reports those deaths, which all checks meet
     accelerated: bool = False  # it is for accelerators, and gives no result on the CPU unless it is named
-    needs_cold_caches: bool = False  # a fork would inherit those that the suite's calls have filled
     spoils: bool = False  # its failure may leave the process unfit for other checks
     # For an input that kills the process in the check's own step: the fields of the Mismatch that differ.
     on_death: Callable[[Case], Mapping[str, Any]] | None = None

@@ -58,13 +58,14 @@ def _leak(leaked: dict[str, tuple[Any, Any]], grad: Sequence[str] = ()) -> Misma
     )
 
 
-def _leak_from(case: Case, name: str, value: Any) -> Mismatch | None:
+def _leak_from(case: Case, start: dict[str, Any]) -> Mismatch | None:
     """A kernel that sets a value shows only from another one."""
     usual, call = state.snapshot(case.session.device), case.call.copy()
-    if usual.get(name, value) == value:
+    start = {name: value for name, value in start.items() if usual.get(name, value) != value}
+    if not start:
         return None
     try:
-        state.write(name, value)
+        state.restore(start)
         case.session.invoke(lambda: call.apply(case.function))
         return _leak(case.session.leaked) if case.session.leaked else None
     except OpError:
@@ -101,17 +102,17 @@ def global_state(case: Case) -> Mismatch | None:
     if case.eager.random and (mismatch := _reseeded(case)):
         return mismatch
     threads = 3 if torch.get_num_threads() == 2 else 2
-    other_threads = _THREADS, threads
+    other_threads = {_THREADS: threads}
     if case.variation.kinds - {"arguments", "dtypes"}:
         # One thread is what a kernel sets for small inputs.
-        return _leak_from(case, *other_threads) if torch.get_num_threads() == 1 else None
+        return _leak_from(case, other_threads) if torch.get_num_threads() == 1 else None
     if labels := working_labels(case):
         Graph(case, case.call.copy(), labels).gradients()
         if case.session.leaked:
             return _leak(case.session.leaked, labels)
     # The kernel may "restore" a default, or an earlier test's call of it may have changed one already.
-    starts = [other_threads, *_UNUSUAL.items(), *state.changed_from_default(case.session.device).items()]
-    return next(filter(None, (_leak_from(case, *setting) for setting in starts)), None)
+    starts: list[dict[str, Any]] = [other_threads, *({k: v} for k, v in _UNUSUAL.items()), state.DEFAULTS]
+    return next(filter(None, (_leak_from(case, start) for start in starts)), None)
 
 
 def _overwrite(call: Call, source: Call) -> bool:
@@ -159,7 +160,7 @@ def _run_in_order(variations: Sequence[Variation], written: frozenset[str], sess
     return as_bytes(results)
 
 
-def _in_new_process(root: Case) -> dict[Variation, Values]:
+def _in_new_process(root: Case, may_be_warm: bool) -> dict[Variation, Values]:
     """Results of a process that meets other arguments, values and dtypes before the plain inputs."""
     plan = planner.plan_of(root)
     flags = [change for change in plan.arguments if isinstance(change, SetArgument)]
@@ -167,6 +168,9 @@ def _in_new_process(root: Case) -> dict[Variation, Values]:
         plan.base.plus(*flags),
         *(plan.base.plus(change) for change in flags),
         plan.base,
+        # The suite's own calls have filled a cache for the sample's sizes, and a fork inherits it.
+        plan.odd.plus(*flags),
+        *(plan.odd.plus(change) for change in flags),
         plan.odd.plus(*plan.casts_to(torch.bfloat16)),
     ]
     order = [
@@ -176,9 +180,15 @@ def _in_new_process(root: Case) -> dict[Variation, Values]:
     ]
     usable = [v for v in dict.fromkeys(order) if "overloads" not in v.kinds and planner.works(root, v)]
     data = root.session.supervisor.in_fresh_process(
-        functools.partial(_run_in_order, usable, root.eager.written)
+        functools.partial(_run_in_order, usable, root.eager.written), may_be_warm
     )
     return torch.load(io.BytesIO(data), weights_only=False) if data else {}
+
+
+def _is_so_in_any_process(case: Case, there: Values) -> bool:
+    """A constant that is drawn on import differs between processes, whatever the order of the calls."""
+    again = case.root.once("in another new process", lambda: _in_new_process(case.root, may_be_warm=False))
+    return not Comparison(case, there, measured=False).first_difference(again.get(case.variation, there))
 
 
 def _handed_out_twice(case: Case) -> Mismatch | None:
@@ -224,7 +234,7 @@ def _drift(case: Case, second: Values) -> Difference | None:
     return Comparison(case, first, measured=False).first_difference(last)
 
 
-@check("state.calls", inputs=planner.core, compares=True, needs_cold_caches=True)
+@check("state.calls", inputs=planner.core, compares=True)
 def calls_are_independent(case: Case) -> Mismatch | None:
     """A result depends on the arguments alone: no stale cache, counter or reused buffer."""
     case.skip_unless_it_repeats()
@@ -273,8 +283,9 @@ def calls_are_independent(case: Case) -> Mismatch | None:
             cause,
             script,
         )
-    fresh = case.root.once("in a new process", lambda: _in_new_process(case.root))
-    if difference := first_difference(case, fresh.get(case.variation, case.eager.values), _outputs(case)):
+    fresh = case.root.once("in a new process", lambda: _in_new_process(case.root, may_be_warm=True))
+    there = fresh.get(case.variation, case.eager.values)
+    if (difference := first_difference(case, there, _outputs(case))) and _is_so_in_any_process(case, there):
         cause = "A cache whose key leaves out an argument's values, dtype or size, or a flag."
         earlier = [case.varied(v).call for v in itertools.takewhile(case.variation.__ne__, fresh)]
         earlier += [case.root.call] if case.variation.changes else []

@@ -5,7 +5,7 @@ import pickle
 import sys
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -57,11 +57,6 @@ class Subject:
     deaths: dict[Step, Death] = field(default_factory=dict)
     # Inputs that a device-side assert has turned down, with its text. Calls on them raise, and do not run.
     asserted: dict[Variation | None, str] = field(default_factory=dict)
-
-    def afresh(self, isolation: str) -> "Subject":
-        """The same op under another isolation, with nothing learned yet."""
-        settings = replace(self.settings, isolation=isolation)
-        return replace(self, settings=settings, learned={}, deaths={}, asserted={})
 
     def note(self, death: Death) -> None:
         """So that no worker takes that step again."""

@@ -106,6 +106,7 @@ GPU_PRECISIONS = {
     },
 }
 ALL_SETTINGS = {**SETTINGS, **GPU_PRECISIONS, **_ON_ACCELERATOR}
+DEFAULTS = {name: each.default for name, each in ALL_SETTINGS.items() if each.default is not None}
 
 
 def read(names: Iterable[str]) -> dict[str, Any]:
@@ -120,12 +121,6 @@ def read(names: Iterable[str]) -> dict[str, Any]:
 
 def snapshot(device: torch.device = _CPU) -> dict[str, Any]:
     return read(SETTINGS if device.type == "cpu" else ALL_SETTINGS)
-
-
-def changed_from_default(device: torch.device) -> dict[str, Any]:
-    """The defaults of the settings that have another value now."""
-    found = ((name, ALL_SETTINGS[name].default, value) for name, value in snapshot(device).items())
-    return {name: default for name, default, value in found if default not in (None, value)}
 
 
 def write(name: str, value: Any) -> None:

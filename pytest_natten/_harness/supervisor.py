@@ -33,5 +33,8 @@ class Supervisor(Protocol):
     def send(self, item: Any) -> None:
         """Hand over something that must outlive this worker."""
 
-    def in_fresh_process(self, job: Any) -> Any:
-        """`job(session)` in a process in which no check has run the op. None if there is none to be had."""
+    def in_fresh_process(self, job: Any, may_be_warm: bool = True) -> Any:
+        """`job(session)` in a process in which no check has run the op. None if there is none to be had.
+
+        A warm one has answered such questions before.
+        """

@@ -7,8 +7,8 @@ import re
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
-from typing import Any, TypeVar
+from collections.abc import Collection, Iterator
+from typing import Any, Literal, TypeVar
 
 import torch
 
@@ -17,15 +17,16 @@ from pytest_natten._inputs.call import Call, leaves
 from pytest_natten._torch_private import ops, taps
 
 _LOOKS_LIKE_A_PATH = re.compile(r"^(~|\.{0,2})/\w|^[A-Za-z]:\\|^\w+://")
-# These write what a kernel needs on first use, wherever they are told to, or a log, which is off in a replay.
+# These write what a kernel needs on first use, wherever they are told to.
 _HOUSEKEEPERS = re.compile(
-    r"^(logging|importlib|triton|numba|cupy|torch\._inductor|torch\.utils\.(cpp_extension|file_baton))\b"
+    r"^(importlib|triton|numba|cupy|torch\._inductor|torch\.utils\.(cpp_extension|file_baton))\b"
 )
 _BUILDERS = re.compile(
     r"^(torch|triton|numba|cupy|setuptools|distutils|ctypes|platform|cpuinfo)\b|jit|compil"
 )
 _COMPILERS = re.compile(r"(\b(n?v?cc|gcc|clang|hipcc|ptxas|ninja|c?make|ldconfig|nvidia-smi)\b|\b[cg]\+\+)")
 
+_Action = Literal["write", "replace", "remove"]
 _F = TypeVar("_F", bound="_Follower")
 
 
@@ -54,7 +55,7 @@ class _Follower:
     def __init__(self) -> None:
         self._created: set[str] = set()
 
-    def touches(self, path: str, removes: bool) -> None:
+    def touches(self, path: str, action: _Action) -> None:
         if not os.path.lexists(path):
             self._created.add(path)
 
@@ -66,10 +67,15 @@ class _Follower:
 
 
 class _Guard(_Follower):
-    def touches(self, path: str, removes: bool) -> None:
-        super().touches(path, removes)
-        if not self._is_own(path) and (removes or os.path.isfile(path)):
-            raise PermissionError(f"a replayed call may not change {path}; --natten-replay allows it")
+    def __init__(self, forbidden: Collection[_Action], message: str) -> None:
+        super().__init__()
+        self._forbidden, self._message = forbidden, message
+
+    def touches(self, path: str, action: _Action) -> None:
+        super().touches(path, action)
+        is_at_stake = action in self._forbidden and (action == "remove" or os.path.isfile(path))
+        if is_at_stake and not self._is_own(path):
+            raise PermissionError(self._message.format(path))
 
 
 class _Watch(_Follower):
@@ -78,11 +84,11 @@ class _Watch(_Follower):
         self._written: set[str] = set()
         self._sign: str | None = None
         self._collectives = taps.collectives_so_far()
-        self._open_files = open_files.OpenFiles() if with_open_files else None
+        self._open_files = open_files.state() if with_open_files else {}
 
-    def touches(self, path: str, removes: bool) -> None:
-        super().touches(path, removes)
-        if not removes:
+    def touches(self, path: str, action: _Action) -> None:
+        super().touches(path, action)
+        if action != "remove":
             self._written.add(path)
         elif not self._is_own(path):
             self.notes(f"it removed {path!r}")
@@ -94,7 +100,7 @@ class _Watch(_Follower):
         """It misses files that native code opens. A file that is gone by now was a scratch file."""
         if taps.collectives_so_far() != self._collectives:
             return "it ran a collective"
-        for path in (*sorted(self._written), *(self._open_files.written() if self._open_files else ())):
+        for path in (*sorted(self._written), *open_files.written_since(self._open_files)):
             if os.path.isfile(path) and not caches.holds(path):
                 return f"it wrote to {path!r}"
         return self._sign
@@ -103,21 +109,24 @@ class _Watch(_Follower):
 _followers: dict[int, list[_Follower]] = {}  # by thread, one for each call in progress
 
 
-def _is_housekeeping() -> bool:
+def _is_housekeeping(action: _Action) -> bool:
     """Judged by the innermost caller that is no helper from the standard library."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         module = frame.f_globals.get("__name__", "")
-        if _HOUSEKEEPERS.match(module):
+        if module.partition(".")[0] == "logging":  # no record is handled in a replay
+            if action == "write" or frame.f_code.co_name == "handle":
+                return True
+        elif _HOUSEKEEPERS.match(module):
             return True
         if module != __name__ and module.partition(".")[0] not in sys.stdlib_module_names:
             break
     return False
 
 
-def _touches(path: Any, removes: bool = False) -> None:
-    if isinstance(path, str | bytes | os.PathLike) and not _is_housekeeping():
+def _touches(path: Any, action: _Action) -> None:
+    if isinstance(path, str | bytes | os.PathLike) and not _is_housekeeping(action):
         for follower in _followers.get(threading.get_ident(), ()):
-            follower.touches(os.path.abspath(os.fsdecode(path)), removes)
+            follower.touches(os.path.abspath(os.fsdecode(path)), action)
 
 
 def _notes(sign: str) -> None:
@@ -136,14 +145,15 @@ def _is_building() -> bool:
 def _audit(event: str, details: tuple[Any, ...]) -> None:
     if not _followers:
         return
-    opens_to_write = event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR)
-    if opens_to_write or event in ("os.truncate", "sqlite3.connect", "os.mkdir"):
-        _touches(details[0])
+    if event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR):
+        _touches(details[0], "replace" if details[2] & os.O_TRUNC else "write")
+    elif event in ("os.truncate", "sqlite3.connect", "os.mkdir"):
+        _touches(details[0], "replace" if event == "os.truncate" else "write")
     elif event == "os.rename":
-        _touches(details[0], removes=True)
-        _touches(details[1])
+        _touches(details[0], "remove")
+        _touches(details[1], "replace")
     elif event in ("os.remove", "os.rmdir", "shutil.rmtree") and details[1:] in ((), (-1,), (None,)):
-        _touches(details[0], removes=True)  # a name within a folder's descriptor is a step of rmtree
+        _touches(details[0], "remove")  # a name within a folder's descriptor is a step of rmtree
     elif event in ("socket.connect", "socket.sendto"):
         _notes("it opened a connection")
     elif event in ("subprocess.Popen", "os.system") and not (
@@ -159,7 +169,7 @@ def _add_audit_hook() -> None:
 
 def listening() -> contextlib.AbstractContextManager[None]:
     """`watching` sees what torch.save writes only inside this block."""
-    return taps.announcing_saves(_touches)
+    return taps.announcing_saves(functools.partial(_touches, action="replace"))
 
 
 @contextlib.contextmanager
@@ -182,5 +192,16 @@ def watching(with_open_files: bool) -> contextlib.AbstractContextManager[_Watch]
 @contextlib.contextmanager
 def sparing_files() -> Iterator[None]:
     """Python code that would change an existing file raises: a varied call may take a new branch."""
-    with listening(), _following(_Guard()):
+    message = "a replayed call may not change {}; --natten-replay allows it"
+    with listening(), _following(_Guard(("write", "replace", "remove"), message)):
+        yield
+
+
+@contextlib.contextmanager
+def importing_again() -> Iterator[None]:
+    """A module that clears its output as it is imported raises: by now the tests have written there."""
+    with (
+        listening(),
+        _following(_Guard(("replace", "remove"), "a second import may not replace or remove {}")),
+    ):
         yield

@@ -31,9 +31,12 @@ def takes_ctx(function: Any) -> bool:
 
 
 @functools.cache
-def _applying(function: Any) -> Callable[..., Any]:
-    """`function.apply`, with the names and defaults of its forward. `apply` itself takes no keywords."""
-    parameters = list(inspect.signature(function.forward).parameters.values())
+def _applying(function: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """`function.apply`, with the names and defaults of its forward. `apply` itself takes no keywords.
+
+    `forward` is part of the key, because recording replaces it for a while with one that does not pickle.
+    """
+    parameters = list(inspect.signature(forward).parameters.values())
     parameters = parameters[takes_ctx(function) and parameters[0].kind != _Kind.VAR_POSITIONAL :]
     names = tuple(
         p.name for p in parameters if p.kind in (_Kind.POSITIONAL_ONLY, _Kind.POSITIONAL_OR_KEYWORD)
@@ -48,7 +51,7 @@ def _applying(function: Any) -> Callable[..., Any]:
         return function.apply(*args, *[known[name] for name in names[len(args) : end]])
 
     apply.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    apply.__wrapped__ = function.forward  # type: ignore[attr-defined]
+    apply.__wrapped__ = forward  # type: ignore[attr-defined]
     return apply
 
 
@@ -56,7 +59,7 @@ def as_function(subject: Callable[..., Any]) -> tuple[Callable[..., Any], dict[s
     """A function with a signature, and the keywords to add to each call: a module's state."""
     subject = ops.uncompiled(subject)
     if function := function_class(subject):
-        return _applying(function), {}
+        return _applying(function, function.forward), {}
     return modules.with_keywords(subject) if isinstance(subject, nn.Module) else (subject, {})
 
 
@@ -64,7 +67,7 @@ def with_plain_reference(spec: OpSpec) -> OpSpec:
     """With a reference that takes what `as_function(spec.op)` takes."""
     spec, subject = replace(spec, reference=ops.uncompiled(spec.reference)), ops.uncompiled(spec.op)
     if function := function_class(spec.reference):
-        return replace(spec, reference=_applying(function))
+        return replace(spec, reference=_applying(function, function.forward))
     return modules.with_matching_reference(spec, subject) if isinstance(subject, nn.Module) else spec
 
 

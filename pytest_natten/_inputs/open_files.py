@@ -3,11 +3,11 @@
 import contextlib
 import logging
 import os
-import re
 import stat
-from pathlib import Path
 
 _DESCRIPTORS = "/proc/self/fd"
+
+State = dict[tuple[int, str], tuple[int, ...]]  # by descriptor and path
 
 _output: set[tuple[int, int]] = set()
 
@@ -45,8 +45,8 @@ def _progress(descriptor: int, status: os.stat_result) -> tuple[int, ...]:
     return status.st_size, status.st_mtime_ns
 
 
-def _progress_by_file() -> dict[tuple[int, str], tuple[int, ...]]:
-    found = {}
+def state() -> State:
+    found: State = {}
     output = _output | _identities(1, 2)
     for descriptor in map(int, os.listdir(_DESCRIPTORS)) if os.path.isdir(_DESCRIPTORS) else ():
         with contextlib.suppress(OSError):
@@ -56,28 +56,14 @@ def _progress_by_file() -> dict[tuple[int, str], tuple[int, ...]]:
     return found
 
 
-def _writes_of_this_thread() -> list[str]:
-    """Its count of system calls that write. Empty if the kernel keeps none."""
-    with contextlib.suppress(OSError):
-        return re.findall(r"syscw: (\d+)", Path("/proc/thread-self/io").read_text())
-    return []
-
-
 def _logs() -> set[tuple[int, int]]:
     loggers = logging.root, *logging.root.manager.loggerDict.values()
     handlers = (handler for logger in loggers for handler in getattr(logger, "handlers", ()))
     return _identities(*(each.baseFilename for each in handlers if isinstance(each, logging.FileHandler)))
 
 
-class OpenFiles:
-    def __init__(self) -> None:
-        self._before = _progress_by_file()
-        self._writes = _writes_of_this_thread() if self._before else []
-
-    def written(self) -> list[str]:
-        """Since this was made. Logs are left out, because logging is off in a replay."""
-        if not self._before or (self._writes and self._writes == _writes_of_this_thread()):
-            return []
-        now = _progress_by_file()
-        changed = (file[1] for file, progress in self._before.items() if now.get(file, progress) != progress)
-        return [path for path in changed if _logs().isdisjoint(_identities(path))]
+def written_since(before: State) -> list[str]:
+    """Logs are left out, because logging is off in a replay. Any thread may be the op's helper."""
+    now = state() if before else {}
+    changed = (file[1] for file, progress in before.items() if now.get(file, progress) != progress)
+    return [path for path in changed if _logs().isdisjoint(_identities(path))]

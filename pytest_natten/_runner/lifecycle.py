@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from pytest_natten._harness import devices
@@ -55,7 +56,10 @@ class Workers:
         self._worker = None
 
     def afresh(self, isolation: str) -> contextlib.closing["Workers"]:
-        return contextlib.closing(Workers(self.subject.afresh(isolation), self._selection))
+        """Others, which know nothing of the op yet."""
+        settings = replace(self.subject.settings, isolation=isolation)
+        subject = replace(self.subject, settings=settings, learned={}, deaths={}, asserted={})
+        return contextlib.closing(Workers(subject, self._selection))
 
     def _new_worker(self, role: str) -> Worker:
         if self.isolation == "spawn":
@@ -75,13 +79,15 @@ class Workers:
             "compile_seconds": COMPILE_TIME_FACTOR * self.subject.settings.timeout,
         }
 
-    def in_fresh_process(self, job: Job) -> Any:
+    def in_fresh_process(self, job: Job, may_be_warm: bool = True) -> Any:
         answers: list[Any] = []
         if self.isolation != "none":
             with contextlib.suppress(NotRebuilt), contextlib.ExitStack() as stack:
-                worker = stack.enter_context(contextlib.closing(self._new_worker("second opinion")))
+                role = "second opinion" if may_be_warm else "used once"
+                worker = stack.enter_context(contextlib.closing(self._new_worker(role)))
                 death = worker.do(job, answers.append, **self._limits())
-                if isinstance(worker, Spawned) and not (death or isinstance(answers[-1], Death)):
+                is_sound = not (death or isinstance(answers[-1], Death))
+                if may_be_warm and is_sound and isinstance(worker, Spawned):
                     stack.pop_all()
                     worker.release()
         return answers[-1] if answers and not isinstance(answers[-1], Death | Learned) else None

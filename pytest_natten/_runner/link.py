@@ -38,8 +38,8 @@ class Link:
     def send(self, item: Any) -> None:
         self._post("item", item)
 
-    def in_fresh_process(self, job: Any) -> Any:
-        self._post("question", job)
+    def in_fresh_process(self, job: Any, may_be_warm: bool = True) -> Any:
+        self._post("question", (job, may_be_warm))
         return pickle.loads(self._connection.recv_bytes())
 
     def serve(self, handle: Handler) -> None:

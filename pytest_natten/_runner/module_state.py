@@ -1,4 +1,4 @@
-"""Finds the switches that a test has set in this process alone, and the caches that its calls have filled.
+"""Finds the switches that the op reads, and that a test has set in this process alone.
 
 A fixture may choose a back end by a module's variable, and a new process would check the default one.
 The values are never sent: a part of a module's state, without the rest, would break a healthy op.
@@ -12,7 +12,7 @@ import inspect
 import sys
 import types
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -29,11 +29,6 @@ _COMPARED_ELEMENTS = 256
 _USED_BY_TORCH = ("sympy", "mpmath", "numpy", "networkx", "jinja2", "typing_extensions")
 # Globals that ops have assigned in this process, such as a flag for "already built". Those are no switches.
 _assigned: set[Variable] = set()
-
-
-class _Trace(NamedTuple):
-    ran: dict[types.CodeType, dict[str, Any]]  # with its globals
-    classes: set[type]  # of the objects whose methods ran
 
 
 def _is_table(value: Any) -> bool:
@@ -113,10 +108,10 @@ def _attributes_set_by(code: types.CodeType) -> set[str]:
     return {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_ATTR"}
 
 
-def _reached(trace: _Trace) -> Iterator[tuple[Variable, object, bool]]:
-    """The variables that this code names, or any function that it names, and whether it assigns each."""
+def _reached(ran: dict[types.CodeType, dict[str, Any]], classes: set[type]) -> dict[Variable, object]:
+    """The variables that this code names, or any function that it names, but does not itself assign."""
     found: dict[Variable, object] = {}
-    queue = [(code, module) for code, members in trace.ran.items() if (module := _module_of(members))]
+    queue = [(code, module) for code, members in ran.items() if (module := _module_of(members))]
     for code, module in queue:
         found |= (read := _read_by(code, module))
         _assigned.update(_assigned_by(code, module.__name__, read))
@@ -126,66 +121,47 @@ def _reached(trace: _Trace) -> Iterator[tuple[Variable, object, bool]]:
                 queue.append((entry[0], entry[1]))
     named = {name for code, _ in queue for name in _names(code)}
     attributes = {name for code, _ in queue for name in _attributes_set_by(code)}
-    for base in {base for each in trace.classes for base in each.__mro__}:
+    for base in {base for each in classes for base in each.__mro__}:
         found.update(_variables(base, (base.__module__, *base.__qualname__.split(".")), named))
-    for path, value in found.items():
-        is_global_of_its_own = any(path[:end] in _assigned for end in range(_MAX_PATH + 1))
-        yield path, value, is_global_of_its_own or not attributes.isdisjoint(path[2:])
+    return {
+        path: value
+        for path, value in found.items()
+        if attributes.isdisjoint(path[2:])
+        and not any(path[:end] in _assigned for end in range(_MAX_PATH + 1))
+    }
 
 
 @contextlib.contextmanager
-def tracing() -> Iterator[_Trace]:
-    trace = _Trace({}, set())
+def reading(tables: bool) -> Iterator[dict[Variable, str]]:
+    """Fills a dict with the fingerprints of the switches that the user's code in the block refers to."""
+    ran: dict[types.CodeType, dict[str, Any]] = {}
+    classes: set[type] = set()
+    read: dict[Variable, str] = {}
 
     def note(frame: types.FrameType, event: str, _: object) -> None:
-        if event == "call" and frame.f_code not in trace.ran:
-            trace.ran[frame.f_code] = frame.f_globals
+        if event == "call" and frame.f_code not in ran:
+            ran[frame.f_code] = frame.f_globals
             if frame.f_code.co_varnames[:1] == ("self",):
-                trace.classes.add(type(frame.f_locals.get("self")))
+                classes.add(type(frame.f_locals.get("self")))
 
     previous = sys.getprofile()
     sys.setprofile(note)
     try:
-        yield trace
+        yield read
     finally:
         sys.setprofile(previous)
-
-
-def switches(trace: _Trace, tables: bool) -> dict[Variable, str]:
-    """The fingerprints of what the user's code reads, and does not assign."""
-    read = ((path, v) for path, v, is_own in _reached(trace) if not is_own and (tables or not _is_table(v)))
-    return {path: fingerprint for path, value in read if (fingerprint := _fingerprint(value))}
-
-
-def caches(trace: _Trace) -> list[Variable]:
-    """What the user's code assigns."""
-    return [path for path, _, is_own in _reached(trace) if is_own]
-
-
-def _value_here(variable: Variable) -> Any:
-    """Raises KeyError if only another process has it."""
-    value: Any = sys.modules[variable[0]]
-    for name in variable[1:]:
-        value = _members(value)[name]
-    return value
-
-
-def _holds_a_table(value: Any, depth: int = 3) -> bool:
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    return _is_table(value) or (depth > 0 and any(_holds_a_table(item, depth - 1) for item in items))
-
-
-def is_filled(cache: Variable) -> bool:
-    """It holds a tensor in this process."""
-    with contextlib.suppress(KeyError):
-        return _holds_a_table(_value_here(cache))
-    return False
+    for variable, value in _reached(ran, classes).items():
+        if (tables or not _is_table(value)) and (fingerprint := _fingerprint(value)):
+            read[variable] = fingerprint
 
 
 def first_difference(read: Mapping[Variable, str]) -> str | None:
     """The name of a variable that another process has read, and that has another value in this one."""
     for variable, fingerprint in sorted(read.items()):
-        with contextlib.suppress(KeyError):
-            if _fingerprint(_value_here(variable)) != fingerprint:
+        with contextlib.suppress(KeyError):  # only the other one has it
+            value: Any = sys.modules[variable[0]]
+            for name in variable[1:]:
+                value = _members(value)[name]
+            if _fingerprint(value) != fingerprint:
                 return ".".join(variable)
     return None

@@ -47,8 +47,7 @@ class Placement:
     def __init__(self, workers: Workers) -> None:
         self._workers, self._subject = workers, workers.subject
         self._is_rebuilt = False
-        self._may_choose = workers.isolation == "fork" and self._subject.settings.isolation == "auto"
-        self._has_tried_spawning = False
+        self._has_tried_spawning = workers.isolation != "fork" or self._subject.settings.isolation != "auto"
         self.notice = ""  # for the next pass
         self.not_checked = ""  # why no check can run
 
@@ -99,7 +98,7 @@ class Placement:
         """A fork lacks the threads that the op has started, such as a pool's. Then it spawns from now on."""
         subject = self._subject
         hung = (step.variation for step, death in subject.deaths.items() if death.kind == "hang")
-        if self._has_tried_spawning or not (self._may_choose and any(v and not v.changes for v in hung)):
+        if self._has_tried_spawning or not any(each and not each.changes for each in hung):
             return False
         self._has_tried_spawning = True
         with contextlib.suppress(NotRebuilt), self._workers.afresh("spawn") as other:
@@ -110,13 +109,6 @@ class Placement:
                 self.notice = "the op hangs in a fork of this process, so its checks ran in a new one"
                 return True
         return False
-
-    def forks_with_filled_caches(self) -> bool:
-        """A fork would inherit a tensor that the op's Python code has kept from an earlier call."""
-        if not self._may_choose or self._workers.isolation != "fork":
-            return False
-        caches = self._workers.answer(questions.caches)
-        return isinstance(caches, list) and any(map(module_state.is_filled, caches))
 
     def leaves_new_process(self, results: list[Result]) -> bool:
         """A check may be the first to need an op that only a test has registered."""

@@ -30,26 +30,15 @@ def refusal_of_sample(session: OpSession) -> str | None:
 def first_contact(session: OpSession) -> tuple[str | None, dict[Variable, str]]:
     """The sample's refusal, and the switches that its forward, its backward and its reference read."""
     root, has_reference = Case.of(session, Variation(0)), session.spec.reference is not None
-    with module_state.tracing() as trace, torch.autograd.set_multithreading_enabled(False):
+    # Only a reference can disagree with the op over a table, so only then is one worth a lost isolation.
+    with module_state.reading(tables=has_reference) as read, torch.autograd.set_multithreading_enabled(False):
         refusal = refusal_of_sample(session)
         with contextlib.suppress(Fatal, OpError, Skip):
             if not root.refusal and root.call.elements <= LARGE_ELEMENTS:
                 working_labels(root)
                 if has_reference:
                     reference_values(root)
-    # Only a reference can disagree with the op over a table, so only then is one worth a lost isolation.
-    return refusal, module_state.switches(trace, tables=has_reference)
-
-
-def caches(session: OpSession) -> list[Variable]:
-    """The Python variables that the op's forward assigns."""
-    root = Case.of(session, Variation(0))
-    if root.call.elements > LARGE_ELEMENTS or not planner.works(root, root.variation):
-        return []
-    call = root.call.copy()
-    with contextlib.suppress(OpError), session.step("probe", root.variation), module_state.tracing() as trace:
-        root.run(call)
-    return module_state.caches(trace)
+    return refusal, read
 
 
 def working_samples(session: OpSession) -> list[bool]:

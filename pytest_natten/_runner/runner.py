@@ -137,18 +137,11 @@ class Runner:
             return "a failure would leave the device unusable, and the checks have no process of their own"
         return ""
 
-    def _results_in_new_process(self, check: Check) -> list[Result]:
-        with contextlib.closing(Runner(self.subject.afresh("spawn"), self._selection)) as other:
-            other._placement.settle()
-            return list(map(other._with_notice, other._results(check)))
-
     def _results(self, check: Check) -> list[Result]:
         if reason := self._reason_to_skip(check):
             return [Result(self.subject.name, check.name, "skipped", reason, str(self.subject.device))]
         if lost := self._workers.lost_device():
             return [lost.result(self.subject, check)]
-        if check.needs_cold_caches and self._placement.forks_with_filled_caches():
-            return self._results_in_new_process(check)
         if check.controlled and self._workers.isolation == "none":
             self._known_control_fault(check)  # this process is untouched only before the op has run
         results = self._judged(check)

@@ -12,6 +12,7 @@ import torch
 
 from pytest_natten._checks.registry import all_checks
 from pytest_natten._harness.session import Subject
+from pytest_natten._inputs import effects
 from pytest_natten._runner import control, hosts, jobs, nursery, parcel
 from pytest_natten._runner.link import Handler, Link
 from pytest_natten._runner.parcel import NotRebuilt, Parcel
@@ -107,7 +108,8 @@ class _Server:
                 self._unload()
             else:
                 try:
-                    self._load(*job)
+                    with effects.importing_again():
+                        self._load(*job)
                 except NotRebuilt as reason:
                     link.send(str(reason))
 

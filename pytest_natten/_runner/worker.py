@@ -70,7 +70,7 @@ class Worker:
         self,
         job: Any,
         receive: Callable[[Any], None],
-        answer: Callable[[Any], Any] = lambda question: None,
+        answer: Callable[..., Any] = lambda *question: None,
         memory_limit: float = math.inf,
         compile_seconds: float = 0,
         seconds: float = math.inf,
@@ -92,7 +92,7 @@ class Worker:
                 if kind == "item":
                     receive(content)
                 else:
-                    reply = answer(content)
+                    reply = answer(*content)
                     self._board[:8] = struct.pack("d", math.inf)  # the wait for us was not the step's time
                     self._send(reply)
             elif ending := self._host.ending():

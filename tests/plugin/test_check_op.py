@@ -177,3 +177,9 @@ X = torch.ones(2, 3)
 def test_bad_input_names_its_cause(call, error, text):
     with pytest.raises(error, match=text):
         call()
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_tensor_that_torch_cannot_fake_is_not_held_against_the_op():
+    nested = torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(3, 3)])
+    assert verdict("fake.runs", lambda x: x.relu(), (nested,)).status == "skipped"

@@ -75,8 +75,21 @@ def test_a_change_is_found_after_an_earlier_test_has_made_it(change):
     assert isolated(run) == ("changes_setting", "passed")
 
 
+def test_saving_and_restoring_is_right_where_the_suite_allows_tf32():
+    def at_full_precision():
+        before = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("highest")
+        torch.set_float32_matmul_precision(before)
+
+    def run():
+        torch.set_float32_matmul_precision("high")
+        return verdict(at_full_precision).status
+
+    assert isolated(run) == "passed"
+
+
 def test_the_defaults_are_torchs():
     script = "from pytest_natten._harness import state as s\n"
     script += "for name, value in s.read({**s.SETTINGS, **s.GPU_PRECISIONS}).items():\n"
-    script += "    assert s.ALL_SETTINGS[name].default in (None, value), name"
+    script += "    assert s.DEFAULTS.get(name, value) == value, name"
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -74,18 +74,16 @@ def reads_much(x):
     x = _on_long_inputs(x) if len(x) > 8 else x
     return Doubled.apply(Scale()(x)) * OPTIONS["sign"] * TABLE / 2
 
-_powers, _powers_by_base = None, {}
+_tables, DRAWN = {}, int.from_bytes(os.urandom(4), "big")
 
-def stale_powers(x, base=10.0):
-    global _powers
-    if _powers is None:
-        _powers = torch.tensor(base).log()
-    return x * _powers
+def stale_table(x, base=10.0):
+    return x * _tables.setdefault(x.shape, base)
 
-def keyed_powers(x, base=10.0):
-    if base not in _powers_by_base:
-        _powers_by_base[base] = torch.tensor(base).log()
-    return x * _powers_by_base[base]
+def keyed_table(x, base=10.0):
+    return x * _tables.setdefault((x.shape, base), base)
+
+def scaled_by_chance(x):
+    return x * DRAWN
 
 address = 0
 
@@ -290,9 +288,29 @@ def test_a_stale_build_lock_is_named(tmp_path):
     assert result.code == "hang" and "delete `lock` in the extension's build folder" in result.message
 
 
-@pytest.mark.parametrize(("name", "code"), [("stale_powers", "depends_on_order"), ("keyed_powers", None)])
+@pytest.mark.parametrize(("name", "code"), [("stale_table", "depends_on_order"), ("keyed_table", None)])
 def test_a_cache_that_an_earlier_test_has_filled_is_still_judged(library, name, code):
     op, x = getattr(library, name), torch.randn(4)
     op(x)
     (result,) = check_op(op, (x, 10.0), checks=["state.calls"]).results
     assert (result.code, result.is_judged, result.caveat) == (code, True, None)
+
+
+def test_a_constant_that_is_drawn_on_import_is_no_stale_cache(library):
+    assert [result.status for result in spawn(library.scaled_by_chance, ["state.calls"])] == ["passed"]
+
+
+@pytest.mark.parametrize(
+    "clearing", ["shutil.rmtree('out', True)", "logging.FileHandler('out/log', 'w').close()"]
+)
+def test_a_second_import_clears_no_output(tmp_path, namespace, monkeypatch, clearing):
+    source = f"import logging, os, shutil\nos.makedirs('out', exist_ok=True)\n{clearing}\n"
+    (tmp_path / f"{namespace}.py").write_text(f"{source}def double(x): return 2 * x")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    double = importlib.import_module(namespace).double
+    (tmp_path / "out").mkdir(exist_ok=True)
+    (tmp_path / "out" / "log").write_text("precious")
+    (result,) = spawn(double)
+    assert (tmp_path / "out" / "log").read_text() == "precious"
+    assert result.status == "passed" and "a second import may not replace or remove" in result.caveat

@@ -172,6 +172,7 @@ def _connect(x, word):
         ("mode", "mean", _append, "it wrote to './log'"),
         ("mode", "mean", lambda x, word: torch.save(x, "dump.pt"), "it wrote to './dump.pt'"),
         ("mode", "mean", _log, None),
+        ("mode", "mean", lambda x, word: logging.FileHandler("trace", "w").close(), "it wrote to './trace'"),
         ("mode", "mean", _build, None),
         ("mode", "mean", _import, None),
         ("mode", "mean", _connect, "it opened a connection"),
@@ -207,13 +208,17 @@ def test_another_process_may_write_to_an_open_file(taps, define, tmp_path, mode,
     assert list(taps.calls.acting_outside.values()) == [f"it wrote to '{path}'"] * is_its_write
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/thread-self/io"), reason="no count of a thread's writes")
-def test_another_thread_may_write_to_an_open_file(taps, define, tmp_path):
-    with open(tmp_path / "events", "ab", buffering=0) as file, ThreadPoolExecutor(1) as other:
-        define("act(Tensor x) -> Tensor", lambda x: x + other.submit(file.write, b".").result())(
-            torch.ones(2)
-        )
-    assert taps.calls.kept and not taps.calls.acting_outside
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a process's open files")
+def test_a_helper_thread_writes_for_the_op_unless_it_logs(taps, define, namespace, tmp_path, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [handler := logging.FileHandler(tmp_path / "log")])
+    with open(tmp_path / "rows", "ab", buffering=0) as file, ThreadPoolExecutor(1) as helper:
+        for name, action in (("writes", file.write), ("logs", logging.error)):
+            op = define(
+                f"{name}(Tensor x) -> Tensor", lambda x, a=action: x + bool(helper.submit(a, b".").result())
+            )
+            op(torch.ones(2))
+    handler.close()
+    assert (tmp_path / "log").read_text() and list(taps.calls.acting_outside) == [f"{namespace}::writes"]
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from torch import nn
 
 from fixtures.zoo import assert_reproduces
 from pytest_natten import check_op
+from pytest_natten._runner import spawned
 
 
 class Scale(torch.autograd.Function):
@@ -171,3 +172,15 @@ def test_bad_options_are_refused(pytester, flag, message):
     outcome = pytester.runpytest("-p", "natten", flag)
     assert outcome.ret == pytest.ExitCode.USAGE_ERROR
     outcome.stderr.fnmatch_lines([message])
+
+
+def test_a_recorded_function_is_rebuilt_in_a_new_process(pytester, namespace):
+    forward = "staticmethod(lambda ctx, x: 2 * x)"
+    pytester.makepyfile(
+        **{namespace: f"import torch\nclass Double(torch.autograd.Function):\n    forward = {forward}"},
+        test_double=f"import torch, {namespace}\ndef test_double(): {namespace}.Double.apply(torch.ones(3))",
+    )
+    pytester.syspathinsert()
+    flags = f"--natten-functions={namespace}", "--natten-checks=eager", "--natten-isolation=spawn"
+    pytester.runpytest(*flags).stdout.fnmatch_lines(["1 check on 1 op: passed 1"])
+    spawned.close_idle()
