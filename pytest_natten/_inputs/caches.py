@@ -1,4 +1,4 @@
-"""Where a kernel may keep what it builds on first use."""
+"""Where a kernel may keep what it builds on first use, and the locks around that."""
 
 import contextlib
 import os
@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 _FOLDER = re.compile(r"__pycache__|\.(cache|cupy|nv|triton)|.*(torchinductor|torch_extensions).*")
+_NO_DATA = re.compile(r"^/dev/|[./\\]lock$")
 _VARIABLES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "XDG_CACHE_HOME")
 
 
@@ -20,6 +21,6 @@ def holds(path: str) -> bool:
     folders = (
         each for each in (Path(path), *Path(path).parents) if each in named or _FOLDER.fullmatch(each.name)
     )
-    return path.startswith("/dev/") or any(
+    return bool(_NO_DATA.search(path)) or any(
         not any(place.is_relative_to(folder) for place in work) for folder in folders
     )

@@ -314,3 +314,12 @@ def test_a_second_import_clears_no_output(tmp_path, namespace, monkeypatch, clea
     (result,) = spawn(double)
     assert (tmp_path / "out" / "log").read_text() == "precious"
     assert result.status == "passed" and "a second import may not replace or remove" in result.caveat
+
+
+def test_a_second_import_may_take_a_lock_and_add_to_a_log(tmp_path, namespace, monkeypatch):
+    source = "open('build.lock', 'w').close()\nopen('build.log', 'a').close()\ndef double(x): return 2 * x"
+    (tmp_path / f"{namespace}.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    (result,) = spawn(importlib.import_module(namespace).double)
+    assert result.status == "passed" and not result.caveat
