@@ -60,10 +60,11 @@ def _leak(leaked: dict[str, tuple[Any, Any]], grad: Sequence[str] = ()) -> Misma
 
 def _leak_from(case: Case, start: dict[str, Any]) -> Mismatch | None:
     """A kernel that sets a value shows only from another one."""
-    usual, call = state.snapshot(case.session.device), case.call.copy()
+    usual = state.snapshot(case.session.device)
     start = {name: value for name, value in start.items() if usual.get(name, value) != value}
     if not start:
         return None
+    call = case.call.copy()
     try:
         state.restore(start)
         case.session.invoke(lambda: call.apply(case.function))

@@ -124,9 +124,11 @@ def _is_housekeeping(action: _Action) -> bool:
 
 
 def _touches(path: Any, action: _Action) -> None:
-    if isinstance(path, str | bytes | os.PathLike) and not _is_housekeeping(action):
-        for follower in _followers.get(threading.get_ident(), ()):
-            follower.touches(os.path.abspath(os.fsdecode(path)), action)
+    followers = _followers.get(threading.get_ident())
+    if followers and isinstance(path, str | bytes | os.PathLike) and not _is_housekeeping(action):
+        path = os.path.abspath(os.fsdecode(path))
+        for follower in followers:
+            follower.touches(path, action)
 
 
 def _notes(sign: str) -> None:
@@ -190,18 +192,17 @@ def watching(with_open_files: bool) -> contextlib.AbstractContextManager[_Watch]
 
 
 @contextlib.contextmanager
-def sparing_files() -> Iterator[None]:
+def _forbidding(actions: Collection[_Action], message: str) -> Iterator[None]:
+    with listening(), _following(_Guard(actions, message)):
+        yield
+
+
+def sparing_files() -> contextlib.AbstractContextManager[None]:
     """Python code that would change an existing file raises: a varied call may take a new branch."""
     message = "a replayed call may not change {}; --natten-replay allows it"
-    with listening(), _following(_Guard(("write", "replace", "remove"), message)):
-        yield
+    return _forbidding(("write", "replace", "remove"), message)
 
 
-@contextlib.contextmanager
-def importing_again() -> Iterator[None]:
+def importing_again() -> contextlib.AbstractContextManager[None]:
     """A module that clears its output as it is imported raises: by now the tests have written there."""
-    with (
-        listening(),
-        _following(_Guard(("replace", "remove"), "a second import may not replace or remove {}")),
-    ):
-        yield
+    return _forbidding(("replace", "remove"), "a second import may not replace or remove {}")

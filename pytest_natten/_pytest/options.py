@@ -19,7 +19,7 @@ class Option(NamedTuple):
     help: str
     # An empty flag, as an unset CI variable gives, would turn something off. Other empty flags are ignored.
     needs_value: bool = False
-    adds_to_ini: bool = False  # other flags replace the ini value
+    adds_to_ini: bool = False  # no flag may lift a protection; other flags replace the ini value
 
 
 OPTIONS = {

@@ -20,6 +20,7 @@ from pytest_natten._inputs.call import is_plain
 from pytest_natten._util.paths import is_users_file
 
 Variable = tuple[str, ...]  # a module's name, one of its globals, and any attributes or keys of that
+_Steps = list[dis.Instruction]
 
 _SWITCHES = (str, float, type(None), enum.Enum, torch.dtype, torch.device)
 _LARGEST_SETTING = 4096  # a larger int may be an address or a process id
@@ -83,44 +84,42 @@ def _module_of(members: dict[str, Any]) -> types.ModuleType | None:
     return module if is_its and _is_users(module) else None
 
 
-def _imported_by(code: types.CodeType, module: types.ModuleType) -> Iterator[types.ModuleType]:
-    for name in (step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"):
+def _imported_by(steps: _Steps, module: types.ModuleType) -> Iterator[types.ModuleType]:
+    for name in (step.argval for step in steps if step.opname == "IMPORT_NAME"):
         yield from filter(None, map(sys.modules.get, (name, f"{module.__package__}.{name}".rstrip("."))))
 
 
-def _read_by(code: types.CodeType, module: types.ModuleType) -> dict[Variable, object]:
-    owners, names = (module, *_imported_by(code, module)), _names(code)
+def _read_by(steps: _Steps, module: types.ModuleType, names: set[str]) -> dict[Variable, object]:
+    owners = module, *_imported_by(steps, module)
     return {path: value for each in owners for path, value in _variables(each, (each.__name__,), names)}
 
 
-def _assigned_by(code: types.CodeType, module: str, read: Mapping[Variable, object]) -> Iterator[Variable]:
+def _assigned_by(steps: _Steps, module: str, read: Mapping[Variable, object]) -> Iterator[Variable]:
     """The globals that it assigns, and the dicts that it fills."""
-    steps = list(dis.get_instructions(code))
     yield from ((module, step.argval) for step in steps if step.opname == "STORE_GLOBAL")
     stores = (place for place, step in enumerate(steps) if step.opname == "STORE_SUBSCR")
     filled = [step.argval for place in stores for step in steps[max(place - 3, 0) : place]]
     yield from (path for path, value in read.items() if type(value) is dict and path[-1] in filled)
 
 
-def _attributes_set_by(code: types.CodeType) -> set[str]:
-    if "ctx" in code.co_varnames:  # what a forward stores there is often a copy of the very switch
-        return set()
-    return {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_ATTR"}
-
-
 def _reached(ran: dict[types.CodeType, dict[str, Any]], classes: set[type]) -> dict[Variable, object]:
     """The variables that this code names, or any function that it names, but does not itself assign."""
     found: dict[Variable, object] = {}
+    attributes: set[str] = set()
+    named: set[str] = set()
     queue = [(code, module) for code, members in ran.items() if (module := _module_of(members))]
     for code, module in queue:
-        found |= (read := _read_by(code, module))
-        _assigned.update(_assigned_by(code, module.__name__, read))
+        names, steps = _names(code), list(dis.get_instructions(code))
+        read = _read_by(steps, module, names)
+        found |= read
+        named |= names
+        _assigned.update(_assigned_by(steps, module.__name__, read))
+        if "ctx" not in code.co_varnames:  # what a forward stores there is often a copy of the very switch
+            attributes.update(step.argval for step in steps if step.opname == "STORE_ATTR")
         for function in filter(inspect.isfunction, read.values()):
             entry = function.__code__, _module_of(function.__globals__)
             if entry[1] and entry not in queue and len(queue) < _MAX_FUNCTIONS:
                 queue.append((entry[0], entry[1]))
-    named = {name for code, _ in queue for name in _names(code)}
-    attributes = {name for code, _ in queue for name in _attributes_set_by(code)}
     for base in {base for each in classes for base in each.__mro__}:
         found.update(_variables(base, (base.__module__, *base.__qualname__.split(".")), named))
     return {

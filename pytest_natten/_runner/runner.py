@@ -22,7 +22,7 @@ from pytest_natten._runner.check_run import error_result
 from pytest_natten._runner.control import control_for
 from pytest_natten._runner.lifecycle import Workers
 from pytest_natten._runner.parcel import NotRebuilt
-from pytest_natten._runner.placement import Placement
+from pytest_natten._runner.process_choice import ProcessChoice
 from pytest_natten._runner.selection import Selection
 from pytest_natten._runner.warmup import is_warm, warm_up
 from pytest_natten._runner.worker import WorkerError
@@ -36,7 +36,7 @@ class Runner:
     def __init__(self, subject: Subject, selection: Selection) -> None:
         self.subject, self._selection = subject, selection
         self._workers = Workers(subject, selection)
-        self._placement = Placement(self._workers)
+        self._choice = ProcessChoice(self._workers)
         self._has_scouted = False
         self._large = large_samples.without_stand_in(subject)
 
@@ -104,26 +104,26 @@ class Runner:
         return _unforked_control_faults[key]
 
     def _with_notice(self, result: Result) -> Result:
-        if not self._placement.notice or result.status != "passed":
+        if not self._choice.notice or result.status != "passed":
             return result
-        notice, self._placement.notice = self._placement.notice, ""
+        notice, self._choice.notice = self._choice.notice, ""
         caveat = ", ".join(filter(None, (result.caveat, notice)))
         return replace(result, message=f"{result.message}, {notice}", caveat=caveat)
 
     def working_samples(self) -> list[bool]:
         """Whether the op takes each sample. Empty if its worker cannot tell."""
-        self._placement.settle()
+        self._choice.settle()
         return answer if isinstance(answer := self._workers.answer(questions.working_samples), list) else []
 
     def refusal(self) -> str | None:
         """What the first sample raises, if it does so in every dtype."""
-        self._placement.settle()
+        self._choice.settle()
         answer = self._workers.answer(questions.refusal_of_sample)
         return answer if isinstance(answer, str) else None
 
     def relevant_checks(self) -> Iterator[Check]:
         """The selection, without the checks for another kind of op that nobody asked for by name."""
-        self._placement.settle()
+        self._choice.settle()
         answer = functools.cache(self._workers.answer)
         for check in self._selection.on(self.subject.device):
             asked_for = check.name in self._selection.asked_for
@@ -131,7 +131,7 @@ class Runner:
                 yield check
 
     def _reason_to_skip(self, check: Check) -> str:
-        if reason := self._selection.left_out.get(check.name) or self._placement.not_checked:
+        if reason := self._selection.left_out.get(check.name) or self._choice.not_checked:
             return reason
         if check.spoils and self._workers.isolation == "none" and self.subject.device.type != "cpu":
             return "a failure would leave the device unusable, and the checks have no process of their own"
@@ -145,9 +145,9 @@ class Runner:
         if check.controlled and self._workers.isolation == "none":
             self._known_control_fault(check)  # this process is untouched only before the op has run
         results = self._judged(check)
-        if self._placement.leaves_new_process(results):
+        if self._choice.leaves_new_process(results):
             return self._results(check)
-        if self._placement.leaves_fork() or self._finds_strays(check, results[0]):
+        if self._choice.leaves_fork() or self._finds_strays(check, results[0]):
             results = self._judged(check)
         self._workers.is_spoilt |= any(r.severity == "wrong" or r.status == "error" for r in results)
         if check.spoils and results[0].status in ("failed", "error"):
@@ -173,7 +173,7 @@ class Runner:
         self, checks: Collection[Check] | None = None, on_result: Callable[[Result], None] | None = None
     ) -> list[Result]:
         """The results of these checks; by default, of the whole selection. `on_result` gets each at once."""
-        self._placement.settle()
+        self._choice.settle()
         if self._workers.isolation == "fork":
             self._warm_up_for(self._selection.on(self.subject.device) if checks is None else checks)
         self._add_stand_ins()

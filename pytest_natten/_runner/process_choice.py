@@ -41,7 +41,7 @@ def _refusal_in_new_process(workers: Workers) -> str | None:
     return refusal
 
 
-class Placement:
+class ProcessChoice:
     """Changes the isolation of `workers` where the op needs it, and says why."""
 
     def __init__(self, workers: Workers) -> None:
